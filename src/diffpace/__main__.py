@@ -1,0 +1,3 @@
+from diffpace.cli import main
+
+main()

@@ -1,0 +1,9 @@
+"""The errors that a user is meant to read: one or two lines with the cause and the fix, and no traceback."""
+
+
+class InputError(ValueError):
+    """The input was refused. Commands print the message and exit with status 2."""
+
+
+class PlanError(InputError):
+    """A plan is misspelt, or does not suit the model, its inputs or the devices."""

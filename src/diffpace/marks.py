@@ -1,0 +1,41 @@
+"""The names that diffpace gives its ranges in a profiler trace. The engine writes them and the analysis reads them.
+
+A mark is ``diffpace:KIND key=value ...``:
+
+    diffpace:stage name=denoise
+    diffpace:step index=3
+    diffpace:block name=transformer_blocks.0
+    diffpace:collective op=all_to_all axis=ulysses bytes=589824 seq=17 ranks=0,1
+    diffpace:wait axis=ulysses seq=17
+
+A ``collective`` range covers the launch of one operation, and the ``wait`` with the same axis and sequence number covers
+the time that the caller then spends on its result. ``seq`` counts from 0 on each axis and is the same on every member of
+the group, whose global ``ranks`` are listed. ``bytes`` is the size of this rank's input. A ``send`` or ``recv`` also has
+``peer``, a global rank. Values hold no space, quote or backslash: the profiler writes names into JSON without escaping.
+"""
+
+import re
+from typing import Literal, NamedTuple
+
+PREFIX = "diffpace:"
+
+Kind = Literal["stage", "step", "block", "collective", "wait"]
+
+_UNSAFE = re.compile(r"[^\w.,:+-]")
+
+
+class Mark(NamedTuple):
+    kind: str
+    fields: dict[str, str]
+
+
+def format_mark(kind: Kind, **fields: object) -> str:
+    return " ".join([PREFIX + kind, *(f"{key}={_UNSAFE.sub('_', str(value))}" for key, value in fields.items())])
+
+
+def parse_mark(name: str) -> Mark | None:
+    """The mark that an event's name spells, or None for any other event."""
+    if not name.startswith(PREFIX):
+        return None
+    kind, *pairs = name.removeprefix(PREFIX).split(" ")
+    return Mark(kind, {key: value for key, _, value in (pair.partition("=") for pair in pairs)})

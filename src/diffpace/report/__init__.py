@@ -1,0 +1,1 @@
+"""Results and analyses as people read them."""
