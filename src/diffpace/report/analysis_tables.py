@@ -1,0 +1,241 @@
+"""The tables of an analysis. They summarise; the JSON has every row."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import fmean
+from typing import NamedTuple, TypeVar
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from diffpace.traces.schema import Analysis, Region
+from diffpace.traces.units import format_bytes, format_time
+
+_MOST_ROWS = 16
+_MOST_STEPS = 8
+_MATRIX_COLUMNS = 6
+_NAME_WIDTH = 36
+
+_Item = TypeVar("_Item")
+_Row = dict[str, str | None]
+
+
+class Section(NamedTuple):
+    title: str
+    table: Table
+    note: str
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Names come from traces, so they may hold neither markup nor control characters."""
+    return Text("".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text), style)
+
+
+def tables(analysis: Analysis) -> Iterator[Section]:
+    for build in (_changes, _ranks, _hosts, _axes, _matrix, _phases, _layers, _training, _kernels):
+        yield from build(analysis)
+
+
+def _section(title: str, rows: Sequence[_Row], note: str = "", text: Sequence[str] = ()) -> Iterator[Section]:
+    """The first column and those in ``text`` hold names. A column in which nothing is known is left out."""
+    columns = [name for name in (rows[0] if rows else ()) if any(row[name] is not None for row in rows)]
+    if len(columns) < 2:
+        return
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="dim")
+    for name in columns:
+        if name == columns[0] or name in text:
+            table.add_column(name, overflow="fold")
+        else:
+            table.add_column(name, justify="right", no_wrap=True)
+    for row in rows[:_MOST_ROWS]:
+        table.add_row(*(plain(row[name] or "-") for name in columns))
+    more = f"{len(rows) - _MOST_ROWS} more rows are in --json. " if len(rows) > _MOST_ROWS else ""
+    yield Section(title, table, (more + note).strip())
+
+
+def _time(microseconds: float | None) -> str | None:
+    return None if microseconds is None else format_time(microseconds)
+
+
+def _size(size: float | None) -> str | None:
+    return None if size is None else format_bytes(size)
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 3]}..."
+
+
+def _grouped(items: Iterable[_Item], key: Callable[[_Item], str]) -> dict[str, list[_Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _changes(analysis: Analysis) -> Iterator[Section]:
+    rows: list[_Row] = [
+        {
+            "what": "whole run" if each.kind == "run" else f"{each.kind} {each.name}",
+            "before": _time(each.before_us),
+            "after": _time(each.after_us),
+            "change": "+" * (each.change_us > 0) + format_time(each.change_us),
+            "by": f"{each.change_us / each.before_us:+.0%}" if each.before_us else None,
+        }
+        for each in analysis.changes or []
+    ]
+    return _section("Changes", rows, "No phase, layer or axis changed by 5% or more." if len(rows) == 1 else "")
+
+
+def _ranks(analysis: Analysis) -> Iterator[Section]:
+    late = {straggler.rank for straggler in analysis.stragglers}
+    alone = not analysis.dimensions
+    # If not all fit, the stragglers should be among those that do.
+    ranks = sorted(analysis.ranks, key=lambda rank: len(analysis.ranks) > _MOST_ROWS and rank.rank not in late)
+    rows: list[_Row] = [
+        {
+            "rank": f"{rank.rank}{' late' * (rank.rank in late)}",
+            "span": _time(rank.span_us),
+            "compute": _time(rank.compute_us),
+            "comm": None if alone else _time(rank.comm_us),
+            "exposed": None if alone else _time(rank.exposed_comm_us),
+            "wait": None if alone else _time(rank.wait_us),
+            "copies": _time(rank.copy_us),
+            "idle": _time(rank.idle_us),
+        }
+        for rank in ranks
+    ]
+    return _section("Ranks", rows)
+
+
+def _hosts(analysis: Analysis) -> Iterator[Section]:
+    rows: list[_Row] = [
+        {
+            "rank": str(rank.rank),
+            "launch gaps": _time(rank.launch_gap_us),
+            "host stalls": _time(rank.host_stall_us),
+            "peak": _size(rank.peak_memory_bytes),
+            "reserved": _size(rank.reserved_memory_bytes),
+            "comm library": _size(rank.comm_library_memory_bytes),
+            "driver": _size(rank.driver_memory_bytes),
+        }
+        for rank in analysis.ranks
+    ]
+    on_cpu = analysis.ranks[0].device == "cpu"
+    note = "On a CPU, memory counts only what was allocated while the profiler ran." if on_cpu else ""
+    return _section("Memory" if on_cpu else "Launching and memory", rows, note)
+
+
+def _axes(analysis: Analysis) -> Iterator[Section]:
+    rows: list[_Row] = [
+        {
+            "axis": axis,
+            "calls": str(each.calls),
+            "bytes": _size(each.bytes),
+            "total": _time(each.total_us),
+            "transfer": _time(each.transfer_us),
+            "wait": _time(each.wait_us),
+            "overlap": _time(each.overlap_us),
+            "bandwidth": None if each.bytes_per_second is None else f"{format_bytes(each.bytes_per_second)}/s",
+        }
+        for axis, each in analysis.dimensions.items()
+    ]
+    unnamed = "unknown" in analysis.dimensions
+    return _section("Axes", rows, "The traces do not name every axis; --layout may." if unnamed else "")
+
+
+def _matrix(analysis: Analysis) -> Iterator[Section]:
+    cells = {}
+    for ends, links in _grouped(analysis.matrix, lambda link: f"{link.source} to {link.target}").items():
+        cells[ends] = "~" * (not all(link.measured for link in links)) + format_bytes(sum(each.bytes for each in links))
+    note = "~ is modelled: the size is recorded, the route is not." if "~" in "".join(cells.values()) else ""
+    sources = sorted({link.source for link in analysis.matrix})
+    targets = sorted({link.target for link in analysis.matrix})
+    if len(targets) > _MATRIX_COLUMNS:
+        links = sorted(analysis.matrix, key=lambda link: -link.bytes)
+        busiest = dict.fromkeys(f"{link.source} to {link.target}" for link in links)
+        return _section("Traffic", [{"ranks": ends, "sent": cells[ends]} for ends in busiest], note)
+    rows: list[_Row] = [
+        {"from": str(source)} | {f"to {target}": cells.get(f"{source} to {target}") for target in targets}
+        for source in sources
+    ]
+    return _section("Traffic", rows, note)
+
+
+def _region_row(regions: list[Region], count: int) -> _Row:
+    """``count`` is what to divide the regions' times by."""
+    communicates = any(region.comm_us for region in regions)
+    backward = [region.backward_us for region in regions if region.backward_us is not None]
+    peaks = [region.peak_memory_bytes for region in regions if region.peak_memory_bytes is not None]
+    return {
+        "time": _time(sum(region.time_us for region in regions) / count),
+        "compute": _time(sum(region.compute_us for region in regions) / count),
+        "comm": _time(sum(region.comm_us for region in regions) / count) if communicates else None,
+        "exposed": _time(sum(region.exposed_comm_us for region in regions) / count) if communicates else None,
+        "backward": _time(sum(backward) / count) if backward else None,
+        "peak": _size(max(peaks, default=None)),
+    }
+
+
+def _phases(analysis: Analysis) -> Iterator[Section]:
+    note = "Means over ranks." if len(analysis.ranks) > 1 else ""
+    phases, steps = (_grouped(each, lambda region: region.name) for each in (analysis.phases, analysis.steps))
+    if len(steps) > _MOST_STEPS:
+        slowest = sorted(steps, key=lambda name: -fmean(step.time_us for step in steps[name]))[: _MOST_STEPS // 2]
+        note = f"The {len(slowest)} slowest of {len(steps)} steps, and the mean of all. {note}"
+        steps = {name: steps[name] for name in steps if name in slowest} | {"mean step": analysis.steps}
+    rows: list[_Row] = [{"": name} | _region_row(each, len(each)) for name, each in (phases | steps).items()]
+    return _section("Phases and steps", rows, note)
+
+
+def _layers(analysis: Analysis) -> Iterator[Section]:
+    """Layers that differ only in their number share a row, which gives one call of one of them."""
+    rows: list[_Row] = []
+    for family, layers in _grouped(analysis.layers, lambda layer: re.sub(r"[._]\d+$", "", layer.name)).items():
+        by_name = _grouped(layers, lambda layer: layer.name)
+        slowest = max(by_name, key=lambda name: fmean(layer.time_us / layer.calls for layer in by_name[name]))
+        rows.append(
+            {"layer": f"{_short(family)}{'*' * (layers[0].source == 'inferred')} x{len(by_name)}"}
+            | {"all calls": _time(sum(layer.time_us for layer in layers) / len({layer.rank for layer in layers}))}
+            | _region_row(layers, sum(layer.calls for layer in layers))
+            | {"slowest": slowest.removeprefix(family).lstrip("._") or None}
+        )
+    note = "From time on, the figures are for one call of one layer."
+    if any(layer.source == "inferred" for layer in analysis.layers):
+        note += " * Inferred from the sequence of kernels."
+    return _section("Layers", rows, note)
+
+
+def _training(analysis: Analysis) -> Iterator[Section]:
+    rows: list[_Row] = [
+        {
+            "rank": str(each.rank),
+            "stages": ",".join(map(str, each.stages)) if each.stages and each.bubble_us is not None else None,
+            "steps": str(each.steps),
+            "micro-batches": None if each.microbatches is None else str(each.microbatches),
+            "bubble": _time(each.bubble_us),
+            "matmul": _time(each.matmul_us),
+            "dp gather": _time(each.dp_gather_us or None),
+            "dp scatter": _time(each.dp_scatter_us or None),
+        }
+        for each in analysis.training or []
+    ]
+    return _section("Training", rows)
+
+
+def _kernels(analysis: Analysis) -> Iterator[Section]:
+    rank = max(analysis.ranks, key=lambda rank: rank.compute_us)
+    rows: list[_Row] = [
+        {
+            "kind": kind,
+            "time": _time(each.total_us),
+            "top kernel": _short(each.top[0].name.removeprefix("void ")),
+            "calls": str(each.top[0].calls),
+            "its time": _time(each.top[0].total_us),
+        }
+        for kind, each in rank.kernels.items()
+        if each.top
+    ]
+    which = f" of rank {rank.rank}, which computes most" if len(analysis.ranks) > 1 else ""
+    return _section(f"{'Operators' if rank.device == 'cpu' else 'Kernels'}{which}", rows, text=["top kernel"])

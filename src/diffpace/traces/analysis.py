@@ -1,0 +1,131 @@
+"""From paths to an analysis: read every rank, check that they make one run, and put their views together."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from diffpace.errors import InputError
+from diffpace.traces import changes, communication, findings
+from diffpace.traces.axes import Layout
+from diffpace.traces.matching import match_calls
+from diffpace.traces.schema import Analysis
+from diffpace.traces.sources import find_sources
+from diffpace.traces.summary import Options, Summary
+from diffpace.traces.training import number_stages
+from diffpace.traces.workers import summarize_all
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_CLOCK_SLACK = 10**9  # nanoseconds
+
+
+def analyze(
+    paths: Paths, *, layout: str | None = None, against: Paths | None = None, comm_kernels: Sequence[str] = ()
+) -> Analysis:
+    """Says where the time went in the profiler traces of one run.
+
+    Args:
+        paths: A trace, several, or a folder with one for each rank.
+        layout: Degrees such as ``"tp=2,pp=2,dp=2"``, innermost axis first, for traces that do not name their groups.
+        against: The traces of an earlier run; ``changes`` then says what differs from it.
+        comm_kernels: Regular expressions for kernels that communicate, besides the known ones.
+
+    Raises:
+        InputError: A file or an option was refused. The message names it.
+    """
+    patterns = (comm_kernels,) if isinstance(comm_kernels, str) else tuple(comm_kernels)
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise InputError(f"{pattern!r} is not a regular expression: {error}.") from None
+    options = Options(None if layout is None else Layout.parse(layout), patterns)
+    analysis = _analyze_run(paths, options)
+    if against is not None:
+        before = _analyze_run(against, options)
+        analysis.changes = changes.compare(before, analysis)
+        analysis.warnings += changes.caveats(before, analysis)
+    return analysis
+
+
+def _analyze_run(paths: Paths, options: Options) -> Analysis:
+    warnings: list[str] = []
+    ranks = _read_ranks(paths, options, warnings)
+    complete = _check_one_run(ranks, warnings)
+    matches = match_calls(ranks, warnings)
+    communication.add_waits(ranks)
+    trainings = [summary.training for summary in ranks if summary.training]
+    number_stages(trainings, complete)
+    analysis = Analysis(
+        ranks=[summary.rank for summary in ranks],
+        dimensions=communication.dimensions(ranks),
+        phases=[phase for summary in ranks for phase in summary.phases],
+        steps=[step for summary in ranks for step in summary.steps],
+        layers=[layer for summary in ranks for layer in summary.layers],
+        matrix=communication.traffic_matrix(ranks, warnings),
+        stragglers=communication.stragglers(ranks, matches),
+        training=[each.training for each in trainings] or None,
+        findings=[],
+        warnings=warnings,
+    )
+    analysis.findings = findings.find(analysis)
+    return analysis
+
+
+def _read_ranks(paths: Paths, options: Options, warnings: list[str]) -> list[Summary]:
+    given = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    if not given:
+        raise InputError("Give a trace file, several, or a folder that holds one for each rank.")
+    sources = find_sources(given)
+    results = summarize_all(sources, options)
+    summaries = [summary for result in results for summary in result]
+    skipped = [source.path.name for source, result in zip(sources, results, strict=True) if not result]
+    if not summaries:
+        raise InputError(f"No file in {given[0]} is a profiler trace with operators or kernels: {_some(skipped)}.")
+    if skipped:
+        warnings.append(f"Skipped what is no trace or holds no work: {_some(skipped)}.")
+
+    if any(summary.states_rank for summary in summaries):
+        # A coordinator, such as vLLM's front end, leaves a trace beside the ranks'.
+        if rankless := [Path(s.rank.file).name for s in summaries if not (s.states_rank or s.named)]:
+            warnings.append(f"Skipped what belongs to no rank: {_some(rankless)}.")
+        summaries = [summary for summary in summaries if summary.states_rank or summary.named]
+    files = defaultdict(list)
+    for summary in summaries:
+        files[summary.rank.rank].append(summary.rank.file)
+    for rank, claims in sorted(files.items()):
+        if len(claims) > 1:
+            raise InputError(
+                f"{_some(claims)} all count as rank {rank}.\n"
+                "Give one run's files, one for each rank; a trace that states no rank takes it from rankN in its name."
+            )
+
+    summaries.sort(key=lambda summary: summary.rank.rank)
+    told = defaultdict(list)
+    for summary in summaries:
+        for warning in dict.fromkeys(summary.warnings):
+            told[warning].append(Path(summary.rank.file).name)
+    warnings += [f"{_some(names)}: {warning}" for warning, names in told.items()]
+    return summaries
+
+
+def _check_one_run(ranks: list[Summary], warnings: list[str]) -> bool:
+    """Returns whether every rank of the run is here."""
+    sizes = {summary.world_size: summary.rank.file for summary in ranks if summary.world_size}
+    if len(sizes) > 1:
+        claims = [f"{file} is one of {size} ranks" for size, file in sizes.items()]
+        raise InputError(f"These traces are from different runs: {_some(claims)}. Give one run's files.")
+    size = next(iter(sizes), ranks[-1].rank.rank + 1)
+    if len(ranks) < size:
+        effect = "the wait is unknown" if len(ranks) == 1 else "the wait is too low and the transfer too high"
+        consequence = f", so {effect}" if any(summary.calls for summary in ranks) else ""
+        warnings.append(f"Only {len(ranks)} of {size} ranks are here{consequence}.")
+    if max(summary.window[0] for summary in ranks) > min(summary.window[1] for summary in ranks) + _CLOCK_SLACK:
+        warnings.append("The ranks' traces do not cover a common time. Their clocks differ, or they are not one run.")
+    return len(ranks) >= size
+
+
+def _some(names: list[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

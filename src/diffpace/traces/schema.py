@@ -1,0 +1,161 @@
+"""What an analysis holds; ``analyze --json`` prints exactly this. None means that the traces cannot tell."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Source = Literal["marks", "modules", "profiler", "autograd", "inferred"]
+
+
+class Kernel(Struct):
+    name: str
+    calls: int
+    total_us: float
+
+
+class KernelKind(Struct):
+    total_us: float
+    top: list[Kernel]
+
+
+class Rank(Struct, kw_only=True):
+    rank: int
+    file: str
+    device: Literal["gpu", "npu", "tpu", "cpu"]
+    span_us: float
+    compute_us: float
+    comm_us: float | None
+    overlap_us: float | None
+    exposed_comm_us: float | None
+    copy_us: float | None
+    exposed_copy_us: float | None
+    idle_us: float
+    wait_us: float | None = None
+    launch_gap_us: float | None
+    host_stall_us: float | None
+    launch_bound: bool | None
+    peak_memory_bytes: int | None
+    reserved_memory_bytes: int | None
+    comm_library_memory_bytes: int | None
+    driver_memory_bytes: int | None
+    kernels: dict[str, KernelKind]
+
+
+class Traffic(Struct, kw_only=True):
+    """One rank's part in one axis."""
+
+    rank: int
+    calls: int
+    bytes: int | None
+    total_us: float
+    overlap_us: float
+    wait_us: float | None = None
+
+
+class Dimension(Struct, kw_only=True):
+    """One parallel axis. Calls and bytes are its lowest rank's; times are means over its ranks."""
+
+    calls: int
+    bytes: int | None
+    ops: dict[str, int]
+    total_us: float
+    transfer_us: float | None
+    wait_us: float | None
+    overlap_us: float
+    bytes_per_second: float | None
+    ranks: list[Traffic]
+
+
+class Link(Struct):
+    source: int
+    target: int
+    axis: str
+    bytes: int
+    measured: bool
+
+
+class Straggler(Struct):
+    rank: int
+    caused_wait_us: float
+    late_calls: int
+    calls: int
+
+
+class Region(Struct, kw_only=True):
+    """A phase, step or layer on one rank, summed over the times that it ran."""
+
+    name: str
+    rank: int
+    source: Source
+    phase: str | None = None
+    calls: int
+    time_us: float
+    compute_us: float
+    comm_us: float
+    exposed_comm_us: float
+    comm_by_axis_us: dict[str, float]
+    backward_us: float | None = None
+    start_memory_bytes: int | None
+    peak_memory_bytes: int | None
+    reserved_memory_bytes: int | None
+
+
+class Segment(Struct, kw_only=True):
+    """One phase of one micro-batch, or one optimizer step. ``start_us`` is on the clock of the trace's ``ts``."""
+
+    phase: str
+    step: int
+    stage: int | None
+    microbatch: int | None
+    start_us: float
+    time_us: float
+    compute_us: float
+    comm_us: float
+
+
+class Training(Struct, kw_only=True):
+    rank: int
+    steps: int
+    microbatches: int | None
+    stages: list[int] | None
+    bubble_us: float | None
+    dp_gather_us: float | None
+    dp_scatter_us: float | None
+    shortest_pp_exchange_us: float | None
+    shortest_ep_exchange_us: float | None
+    matmul_us: float | None
+    fused_matmul_comm_us: float | None
+    recomputation_memory_bytes: int | None
+    segments: list[Segment]
+
+
+class Finding(Struct):
+    kind: str
+    title: str
+    evidence: str
+    advice: str
+    saving_us: float
+
+
+class Change(Struct):
+    kind: Literal["run", "phase", "layer", "axis"]
+    name: str
+    before_us: float | None
+    after_us: float | None
+    change_us: float
+
+
+class Analysis(Struct, kw_only=True):
+    """Where the time went in one run. docs/analyze.md defines every field."""
+
+    ranks: list[Rank]
+    dimensions: dict[str, Dimension]
+    phases: list[Region]
+    steps: list[Region]
+    layers: list[Region]
+    matrix: list[Link]
+    stragglers: list[Straggler]
+    training: list[Training] | None
+    findings: list[Finding]
+    changes: list[Change] | None = None
+    warnings: list[str]
