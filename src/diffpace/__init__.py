@@ -1,5 +1,34 @@
 """Run diffusers pipelines across devices, see where the time goes, and check that the picture is still right."""
 
-from diffpace.errors import PlanError
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["PlanError"]
+from diffpace.errors import PlanError, PlanWarning
+from diffpace.plan import Plan
+
+if TYPE_CHECKING:
+    from diffpace.engine.apply import apply, reset
+    from diffpace.families import register
+    from diffpace.runner.profiling import profile
+    from diffpace.traces import analyze
+
+__all__ = ["Plan", "PlanError", "PlanWarning", "analyze", "apply", "profile", "register", "reset"]
+
+# Imported on first use, so that `import diffpace` does not import torch.
+_HOMES = {
+    "analyze": "diffpace.traces",
+    "apply": "diffpace.engine.apply",
+    "profile": "diffpace.runner.profiling",
+    "register": "diffpace.families",
+    "reset": "diffpace.engine.apply",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'diffpace' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

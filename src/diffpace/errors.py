@@ -7,3 +7,11 @@ class InputError(ValueError):
 
 class PlanError(InputError):
     """A plan is misspelt, or does not suit the model, its inputs or the devices."""
+
+
+class PlanWarning(UserWarning):
+    """A plan gives the right result but gains little or nothing on this model or call."""
+
+
+class CaseError(RuntimeError):
+    """A run that a command cannot do without has failed. Commands print the message and exit with status 1."""

@@ -1,0 +1,1 @@
+"""What `apply` does to a model: one file a technique, put in order by `apply.py`."""

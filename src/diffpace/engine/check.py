@@ -1,0 +1,124 @@
+"""Whether a plan suits a model, and if not, why and what would. No weight is read, so a meta model will do."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from diffpace.engine import encoder, vae
+from diffpace.engine.instances import positional_names
+from diffpace.engine.parts import Denoiser, Parts
+from diffpace.engine.tensor import check_divisible, described_weights
+from diffpace.errors import PlanError
+from diffpace.families import all_families
+from diffpace.families.description import Cut, Family
+from diffpace.families.paths import find
+from diffpace.plan import Plan
+from diffpace.private.diffusers import is_parallel
+
+
+def divides_blocks(plan: Plan) -> bool:
+    return plan.tp * plan.ulysses * plan.ring > 1
+
+
+def check_plan(parts: Parts, plan: Plan, *, own_images: bool = False) -> list[str]:
+    """Raises PlanError, or returns remarks on where the plan gains little."""
+    if plan.devices == 1:
+        return []
+    if not parts.denoisers and not (own_images and plan.devices == plan.dp and plan.fsdp == 1):
+        raise PlanError(f"{type(parts.pipeline).__name__} has no transformer or unet to divide. Use the plan single.")
+    for model in parts.denoisers:
+        _check_denoiser(model, plan)
+    if plan.encoder == "split" and not encoders_to_split(parts, plan):
+        reasons = [reason for module in parts.encoders.values() if (reason := encoder.why_not_split(module))]
+        raise PlanError(f"{reasons[-1] if reasons else 'There is no text encoder.'} Use {replace(plan, encoder=None)}.")
+    if plan.vae == "split" and (reason := vae.why_not_split(parts.vae)):
+        raise PlanError(f"{reason} Use {replace(plan, vae=None)}.")
+    return _remarks(parts, plan)
+
+
+def encoders_to_split(parts: Parts, plan: Plan) -> dict[str, nn.Module]:
+    if plan.encoder == "whole":
+        return {}
+    return {name: module for name, module in parts.encoders.items() if encoder.why_not_split(module) is None}
+
+
+def check_no_rival(model: Denoiser) -> None:
+    if is_parallel(model.module):
+        raise PlanError(f"{model.title} already runs under diffusers' own parallelism. Leave out enable_parallelism.")
+    if getattr(model.module, "is_cache_enabled", False):
+        raise PlanError(f"Ranks would disagree on the hits of diffusers' cache on {model.title}. Call disable_cache().")
+
+
+def _check_denoiser(model: Denoiser, plan: Plan) -> None:
+    check_no_rival(model)
+    if plan.fsdp > 1 and any(type(weight) is not nn.Parameter for weight in model.module.parameters()):
+        raise PlanError(
+            f"{model.title} is quantized or already sharded, so fsdp cannot spread it. Use {replace(plan, fsdp=1)}."
+        )
+    if not divides_blocks(plan):
+        return
+    family, batch_plan = model.family, Plan(dp=plan.devices)
+    if family is None:
+        known = ", ".join(family.name for family in all_families() if family.presets)
+        raise PlanError(
+            f"No family describes {model.title}, so it takes {batch_plan} but not {plan}.\n"
+            f"The families are {known}; diffpace.register adds one."
+        )
+    _check_attention(model, family, batch_plan)
+    if plan.ulysses * plan.ring > 1:
+        if not family.tokens and not family.attention_only:
+            raise PlanError(f"The family {family.name} does not say where its tokens are cut. Use {batch_plan}.")
+        for where in family.tokens:
+            _check_pattern(model, where.module, optional=isinstance(where, Cut) and where.optional)
+            if isinstance(where, Cut) and where.argument:
+                for path, module in find(model.module, where.module).items():
+                    if where.argument not in positional_names(type(module).forward):
+                        raise PlanError(
+                            f"{path or model.title} has no argument {where.argument}, which its family cuts."
+                        )
+    if plan.tp > 1:
+        if not family.weights:
+            raise PlanError(f"The family {family.name} does not say how its weights are divided. Use {batch_plan}.")
+        for kind in family.weights:
+            _check_pattern(model, kind.module)
+        for described in described_weights(model.module, family):
+            check_divisible(*described)
+
+
+def _check_pattern(model: Denoiser, pattern: str, *, optional: bool = False) -> None:
+    lists = find(model.module, pattern.partition(".")[0]).values()
+    in_empty_list = any(isinstance(each, nn.ModuleList) and not each for each in lists)
+    if not (optional or in_empty_list or find(model.module, pattern)):
+        raise PlanError(f"{model.title} has no module at {pattern}, where its family's description expects one.")
+
+
+def _check_attention(model: Denoiser, family: Family, instead: Plan) -> None:
+    """Attention that the engine does not take over would quietly see one rank's tokens only."""
+    stock = {path: kind.stock for kind in family.attention for path in find(model.module, kind.module)}
+    module: Any
+    for path, module in model.module.named_modules():
+        if hasattr(module, "set_processor") and type(module.processor) not in stock.get(path, ()):
+            raise PlanError(
+                f"{path} attends with {type(module.processor).__name__}, which the family {family.name} cannot divide "
+                f"(an IP-Adapter or a custom processor). Restore the stock processors, or use {instead}."
+            )
+
+
+def _remarks(parts: Parts, plan: Plan) -> list[str]:
+    remarks = []
+    for model in parts.denoisers:
+        if model.family is None or model.is_controlnet or not divides_blocks(plan):
+            continue
+        attention = {p: m for kind in model.family.attention for p, m in find(model.module, kind.module).items()}
+        modules: list[Any] = list(attention.values())
+        if model.family.attention_only:
+            inside = [find(model.module, "**.attentions.*").values(), [model.module]]
+            covered, total = (sum(p.numel() for m in each for p in m.parameters()) for each in inside)
+            remarks.append(
+                f"On {model.title}, {plan} divides only the attention blocks ({covered / total:.0%} of the weights), "
+                "and every rank runs all the convolutions, so it gains little. Try cfg or dp first."
+            )
+        elif (heads := min((attn.heads for attn in modules), default=0)) < plan.tp * plan.ulysses:
+            remarks.append(f"{model.title} has {heads} heads, so under {plan} some ranks attend to none. Try ring.")
+    return list(dict.fromkeys(remarks))

@@ -1,0 +1,111 @@
+"""The one door for communication. Every operation is counted on its axis and marked in the trace.
+
+Operations are started asynchronously. On NCCL a wait makes the current stream wait, not the host.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from diffpace.marks import Kind, format_mark
+from diffpace.private.torch import all_gather_single, is_profiling
+
+Pending = Callable[[], Tensor]
+"""A result on its way. Calling it waits for the result."""
+
+
+def mark(kind: Kind, **fields: object) -> AbstractContextManager[Any]:
+    """A range in the trace. It costs nothing while no profiler runs."""
+    return torch.profiler.record_function(format_mark(kind, **fields)) if is_profiling() else nullcontext()
+
+
+class Axis:
+    """This rank's group along one named axis. On an axis of one rank nothing is sent."""
+
+    def __init__(self, name: str, group: dist.ProcessGroup | None = None) -> None:
+        self.name = name
+        self.group = group
+        self.ranks = [] if group is None else dist.get_process_group_ranks(group)
+        self.size = len(self.ranks) or 1
+        self.index = 0 if group is None else group.rank()
+        self.calls = 0
+        self.bytes = 0
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks. May overwrite its argument."""
+        if self.size == 1:
+            return tensor
+        tensor = tensor.contiguous()  # gloo sums a strided tensor wrongly, without an error
+        return self._start("all_reduce", tensor, tensor, lambda: [dist.all_reduce(tensor, **self._options)])()
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """The first rank's tensor. May overwrite its argument."""
+        if self.size == 1:
+            return tensor
+        tensor = tensor.contiguous()
+        return self._start(
+            "broadcast", tensor, tensor, lambda: [dist.broadcast(tensor, self.ranks[0], **self._options)]
+        )()
+
+    def all_gather_into(self, output: Tensor, piece: Tensor) -> None:
+        self._start("all_gather", piece, output, lambda: [all_gather_single(output, piece, **self._options)])()
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, all of one shape, along a new first dimension."""
+        if self.size == 1:
+            return tensor[None]
+        output = tensor.new_empty(self.size, *tensor.shape)
+        self.all_gather_into(output.view(-1), tensor.contiguous().view(-1))
+        return output
+
+    def concatenate(self, piece: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        """Every rank's piece, joined along a dimension in which they have the given sizes."""
+        if self.size == 1:
+            return piece
+        if (missing := max(sizes) - piece.shape[dim]) > 0:  # gloo gathers equal sizes only
+            shape = list(piece.shape)
+            shape[dim] = missing
+            piece = torch.cat([piece, piece.new_zeros(shape)], dim)
+        return torch.cat([part.narrow(dim, 0, size) for part, size in zip(self.stack(piece), sizes, strict=True)], dim)
+
+    def all_to_all(self, flat: Tensor, send: list[int], receive: list[int]) -> Pending:
+        """Send consecutive runs of a flat tensor to the ranks in turn, and receive theirs likewise."""
+        output = flat.new_empty(sum(receive))
+        return self._start(
+            "all_to_all", flat, output, lambda: [dist.all_to_all_single(output, flat, receive, send, **self._options)]
+        )
+
+    def shift(self, tensor: Tensor, incoming: Sequence[int]) -> Pending:
+        """Send a tensor to the next rank, and receive one of the shape `incoming` from the one before."""
+        tensor, output = tensor.contiguous(), tensor.new_empty(incoming)
+        after, before = self.ranks[(self.index + 1) % self.size], self.ranks[self.index - 1]
+        operations = [
+            dist.P2POp(dist.isend, tensor, after, self.group),
+            dist.P2POp(dist.irecv, output, before, self.group),
+        ]
+        return self._start("send", tensor, output, lambda: dist.batch_isend_irecv(operations), peer=after)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"group": self.group, "async_op": True}
+
+    def _start(self, op: str, sent: Tensor, result: Tensor, launch: Callable[[], list[Any]], **more: int) -> Pending:
+        sequence = self.calls
+        self.calls += 1
+        self.bytes += sent.nbytes
+        ranks = ",".join(map(str, self.ranks))
+        with mark("collective", op=op, axis=self.name, bytes=sent.nbytes, seq=sequence, ranks=ranks, **more):
+            works = [] if sent.is_meta else launch()
+
+        def wait() -> Tensor:
+            if works:  # gloo hangs on a second wait for a send or a receive
+                with mark("wait", axis=self.name, seq=sequence):
+                    while works:
+                        works.pop().wait()
+            return result
+
+        return wait

@@ -1,0 +1,91 @@
+"""The process group, and a plan's axes on it."""
+
+import atexit
+import os
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from diffpace.engine.collectives import Axis
+from diffpace.errors import PlanError
+from diffpace.plan import AXES, Plan
+
+
+@dataclass(frozen=True)
+class Mesh:
+    device: torch.device
+    """Where tensors must be for the backend to send them."""
+    dp: Axis
+    cfg: Axis
+    ring: Axis
+    ulysses: Axis
+    tp: Axis
+    team: Axis
+    """All the ranks that work on the same images: "world", or "replica" where each replica has images of its own."""
+    fsdp: Axis
+    fsdp_mesh: DeviceMesh | None = None
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.dp, self.cfg, self.ring, self.ulysses, self.tp, self.fsdp, self.team
+
+
+def check_world(plan: Plan) -> None:
+    """Refuse a plan that does not match the processes. A plan for one device suits any, each on its own."""
+    world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    if plan.devices not in (1, world):
+        raise PlanError(
+            f"{plan} needs {plan.devices} processes, and there {'is 1' if world == 1 else f'are {world}'}. "
+            f"Start the script with: torchrun --nproc-per-node {plan.devices}"
+        )
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if plan.devices > 1 and not dist.is_initialized() and 0 < torch.cuda.device_count() < local:
+        raise PlanError(
+            f"{plan} has {local} processes on a machine with {torch.cuda.device_count()} GPU(s). "
+            "Lower a degree, or hide the GPUs with CUDA_VISIBLE_DEVICES= to try the plan on the CPU."
+        )
+
+
+def join_group_from_environment() -> torch.device:
+    """Make the process group that torchrun's variables describe, and return this rank's device."""
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+        dist.init_process_group("cpu:gloo,cuda:nccl")  # gloo too, for a model that is left on the CPU
+    else:
+        device = torch.device("cpu")
+        dist.init_process_group("gloo")
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    return device
+
+
+def build_mesh(plan: Plan, *, own_images: bool) -> Mesh:
+    """With `own_images` the caller deals images to the replicas, so the engine sees no dp axis."""
+    if plan.devices == 1:
+        return Mesh(torch.device("cpu"), **{name: Axis(name) for name in (*AXES, "fsdp")}, team=Axis("world"))
+    device = torch.device("cuda", torch.cuda.current_device()) if "nccl" in dist.get_backend() else torch.device("cpu")
+
+    def mesh_of(**degrees: int) -> DeviceMesh:
+        return _device_mesh(dist.group.WORLD, device.type, tuple((n, d) for n, d in degrees.items() if d > 1))
+
+    def axis(name: str, **degrees: int) -> Axis:
+        return Axis(name, mesh_of(**degrees).get_group(name) if degrees[name] > 1 else None)
+
+    axes = {name: axis(name, **{name: getattr(plan, name) for name in AXES}) for name in AXES}
+    team = Axis("world", dist.group.WORLD)
+    if own_images and plan.dp > 1:
+        axes["dp"], team = Axis("dp"), axis("replica", dp=plan.dp, replica=plan.devices // plan.dp)
+    # Ranks with the same tp index hold the same weights, and FSDP spreads them over the nearest of those.
+    weights = {"copies": plan.devices // plan.tp // plan.fsdp, "fsdp": plan.fsdp, "tp": plan.tp}
+    fsdp_mesh = mesh_of(**weights)["fsdp"] if plan.fsdp > 1 else None
+    return Mesh(device, **axes, team=team, fsdp=axis("fsdp", **weights), fsdp_mesh=fsdp_mesh)
+
+
+@lru_cache(maxsize=64)
+def _device_mesh(world: object, device_type: str, degrees: tuple[tuple[str, int], ...]) -> DeviceMesh:
+    """Groups live as long as their world, so models with the same degrees share them."""
+    names, shape = zip(*degrees, strict=True)
+    return init_device_mesh(device_type, shape, mesh_dim_names=names)

@@ -1,0 +1,58 @@
+"""Ring attention: queries stay, and keys and values go round, the next block travelling while this one is attended to.
+
+A rank holds two blocks at most. The partial results are merged in fp32 by their log-sum-exp.
+"""
+
+import torch
+from torch import Tensor
+
+from diffpace.engine.collectives import Axis
+from diffpace.private.torch import attention_with_lse
+
+
+def ring_attention(
+    axis: Axis, tokens: list[int], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, overlap: bool
+) -> Tensor:
+    """Tensors are [batch, tokens, heads, width], with `tokens[i]` on rank i. The mask's keys are in that order."""
+    batch, _, heads, width = key.shape
+    if heads == 0:  # true of the whole ring
+        return query
+    bias = None if mask is None else _finite_bias(mask, query.dtype).expand(-1, -1, -1, sum(tokens))
+    block = torch.stack([key, value])
+    total: tuple[Tensor, Tensor] | None = None
+    for turn in range(axis.size):
+        source = (axis.index - turn) % axis.size
+        is_last = turn == axis.size - 1
+        arriving = None if is_last else axis.shift(block, (2, batch, tokens[source - 1], heads, width))
+        if arriving and not overlap:
+            arriving()
+        if tokens[source] and query.numel():
+            block_bias = None if bias is None else bias.narrow(3, sum(tokens[:source]), tokens[source])
+            out, lse = attention_with_lse(query.transpose(1, 2), *block.transpose(2, 3), block_bias)
+            total = _merge(total, out.float(), lse[..., None])
+        if arriving:
+            block = arriving()
+    if total is None:
+        return query
+    out = total[0]
+    if mask is not None:  # stock attention gives zeros to a query that may see no key
+        out = out.masked_fill(_hidden(mask).all(-1, keepdim=True), 0)
+    return out.to(query.dtype).transpose(1, 2)
+
+
+def _merge(total: tuple[Tensor, Tensor] | None, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    if total is None:
+        return out, lse
+    return total[0].lerp_(out, torch.sigmoid(lse - total[1])), torch.logaddexp(total[1], lse)
+
+
+def _hidden(mask: Tensor) -> Tensor:
+    return ~mask if mask.dtype == torch.bool else mask.isneginf()
+
+
+def _finite_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """The kernels report a log-sum-exp of 0 for a block that is wholly -inf, which would give it weight."""
+    lowest = max(torch.finfo(dtype).min, -1e30)
+    if mask.dtype == torch.bool:
+        return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, lowest)
+    return mask.to(dtype).clamp(min=lowest)

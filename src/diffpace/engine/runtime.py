@@ -1,0 +1,197 @@
+"""What stays on a model after `apply`: it opens and closes generations, and takes each denoiser call through the plan."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffpace.engine import agreement, fsdp
+from diffpace.engine.batch import Arguments, Run, prove_split, sample_of, split_batch
+from diffpace.engine.collectives import mark
+from diffpace.engine.generation import Call, Generation
+from diffpace.engine.guards import Seal
+from diffpace.engine.guidance import Branches, warn_of_no_guidance
+from diffpace.engine.instances import leaves, map_leaves, override, positional_names
+from diffpace.engine.mesh import Mesh
+from diffpace.engine.parts import Denoiser, Parts
+from diffpace.engine.tokens import Shards
+from diffpace.errors import PlanError, PlanWarning
+from diffpace.private.torch import is_profiling
+
+_ATTRIBUTE = "diffpace_runtime"
+
+
+def runtime_of(target: object) -> "Runtime | None":
+    return getattr(target, "__dict__", {}).get(_ATTRIBUTE)
+
+
+class Runtime:
+    def __init__(self, parts: Parts, mesh: Mesh) -> None:
+        self.parts = parts
+        self.mesh = mesh
+        self.generation = Generation()
+        self.in_pipeline_call = False
+        self.shards = Shards(mesh, lambda: self.generation.call)
+        self.seals = {model.name: Seal(model) for model in parts.denoisers}
+        self._last_bare_call: tuple[float, list[torch.Size]] | None = None
+        self._proven_shapes: set[str] = set()
+
+    def attach(self) -> None:
+        if self.parts.pipeline is not None:
+            self._wrap_call(self.parts.pipeline, self._call_pipeline)
+        for model in self.parts.denoisers:
+            self._wrap_call(model.module, partial(self._call_denoiser, model))
+
+    def reset(self) -> None:
+        self.generation.close()
+        self.generation, self._last_bare_call = Generation(), None
+
+    def _wrap_call(self, target: Any, around: Callable[..., Any]) -> None:
+        stock = type(target).__call__
+
+        @wraps(stock)
+        def __call__(instance: Any, *args: Any, **kwargs: Any) -> Any:
+            if instance is not target:  # another object that was made from the subclass
+                return stock(instance, *args, **kwargs)
+            return around(partial(stock, instance), args, kwargs)
+
+        override(target, __call__=__call__)
+        vars(target)[_ATTRIBUTE] = self
+
+    def _call_pipeline(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        pipeline: Any = self.parts.pipeline
+        arguments = dict(zip(positional_names(type(pipeline).__call__), args, strict=False)) | kwargs
+        self.reset()
+        generation = self.generation
+        with ExitStack() as stack:
+            stack.callback(self.reset)
+            stack.callback(setattr, self, "in_pipeline_call", False)
+            self.in_pipeline_call = True
+            generation.enter_stage("encode")
+            shared = stack.enter_context(agreement.shared_noise(self.mesh, arguments))
+            # Steps are told by the scheduler and not by the timestep, whose value the host would have to wait for.
+            stack.enter_context(_tap(getattr(pipeline, "scheduler", None), "step", after=generation.next_step))
+            stack.enter_context(_tap(self.parts.vae, "decode", before=partial(generation.enter_stage, "decode")))
+            return stock(**arguments | shared) if shared else stock(*args, **kwargs)
+
+    def _call_denoiser(self, model: Denoiser, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        arguments = dict(zip(model.argument_names, args, strict=False)) | kwargs
+        with ExitStack() as stack:
+            if self.in_pipeline_call:
+                self.generation.enter_stage("denoise")
+            else:
+                self._infer_generation(arguments)
+                stack.callback(self.generation.leave_step)
+            call = self.generation.begin_call(model.name)
+            if all(axis.size == 1 for axis in self.mesh.axes):
+                with self.generation.running(call), _marked_blocks(model):
+                    return stock(*args, **kwargs)
+
+            if len(args) > len(model.argument_names):
+                raise PlanError(f"{model.title}.forward does not name its arguments. Pass them by keyword.")
+            self.seals[model.name].check(arguments)
+            if not self.generation.inputs_checked:
+                agreement.check_noise(self.mesh, arguments, sample_of(model, arguments))
+                # A bare denoiser cannot tell a second branch from a new image at the same timestep.
+                self.generation.inputs_checked = self.in_pipeline_call or self.generation.step > 0
+            return self._share_out(model, call, partial(self._run, model, stock, call), arguments)
+
+    def _infer_generation(self, arguments: Arguments) -> None:
+        """Outside a pipeline's call, a lower timestep is the next step; a higher one, or new shapes, a new image."""
+        timestep = arguments.get("timestep")
+        if isinstance(timestep, Tensor):
+            timestep = None if timestep.is_meta else timestep.max().item()
+        now = float(timestep or 0), [leaf.shape for leaf in leaves(arguments)[:1] if isinstance(leaf, Tensor)]
+        last = self._last_bare_call
+        if last is None or now[0] > last[0] or now[1] != last[1]:
+            self.reset()
+        elif now[0] < last[0]:
+            self.generation.next_step()
+        self._last_bare_call = now
+
+    def _share_out(self, model: Denoiser, call: Call, run: Run, arguments: Arguments) -> Any:
+        dp, cfg = self.mesh.dp, self.mesh.cfg
+        if dp.size * cfg.size == 1:
+            return run(arguments)
+        sample = sample_of(model, arguments)
+        if len(sample) < dp.size:
+            message = f"dp={dp.size} leaves ranks without work on a batch of {len(sample)}. Ask for more images."
+            warnings.warn(message, PlanWarning, stacklevel=1)
+        over_dp = partial(split_batch, dp, model, call, run)
+        if len(sample) % cfg.size == 0:
+            output = split_batch(cfg, model, call, over_dp, arguments)
+        elif self.in_pipeline_call and model.family and not model.is_controlnet and not arguments.get("return_dict", 1):
+            # The pipeline may overwrite an input before the call has run.
+            kept = map_leaves(lambda _, leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, arguments)
+            return (self._branches(f"{model.name} {sample.shape}").defer(lambda: over_dp(kept)[0]),)
+        else:
+            if not model.is_controlnet:
+                warn_of_no_guidance(cfg)
+            output = over_dp(arguments)
+
+        shapes = str([model.name, *(leaf.shape for leaf in leaves(arguments) if isinstance(leaf, Tensor))])
+        if model.family is None and call.rows is not None and shapes not in self._proven_shapes:
+            call.rows = None
+            prove_split(model, output, run(arguments))
+            self._proven_shapes.add(shapes)
+        return output
+
+    def _branches(self, key: str) -> Branches:
+        deferred = self.generation.deferred
+        return deferred.get(key) or deferred.setdefault(key, Branches(self.mesh.cfg))
+
+    def _run(self, model: Denoiser, stock: Callable[..., Any], call: Call, arguments: Arguments) -> Any:
+        # No gradient flows through the collectives, so one that seemed to would be wrong.
+        with self.generation.running(call), _marked_blocks(model), torch.no_grad():
+            try:
+                return stock(**arguments)
+            except Exception:
+                fsdp.recover(model)
+                raise
+
+
+@contextmanager
+def _tap(
+    owner: Any, name: str, before: Callable[[], None] | None = None, after: Callable[[], None] | None = None
+) -> Iterator[None]:
+    """Be told of the calls of one object's method for a while. Its signature, which pipelines read, stays the same."""
+    method = getattr(owner, name, None)
+    if method is None:
+        yield
+        return
+
+    @wraps(method)
+    def tapped(*args: Any, **kwargs: Any) -> Any:
+        if before:
+            before()
+        result = method(*args, **kwargs)
+        if after:
+            after()
+        return result
+
+    was_own = name in vars(owner)
+    vars(owner)[name] = tapped
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        if was_own:
+            vars(owner)[name] = method
+
+
+@contextmanager
+def _marked_blocks(model: Denoiser) -> Iterator[None]:
+    """Blocks carry hooks only while a profiler runs."""
+    with ExitStack() as hooks, ExitStack() as open_mark:
+
+        def enter(label: str, *_: Any) -> None:
+            open_mark.enter_context(mark("block", name=label))
+
+        for path, (block, _) in model.blocks().items() if is_profiling() else ():
+            hooks.enter_context(block.register_forward_pre_hook(partial(enter, model.label(path)), prepend=True))
+            hooks.enter_context(block.register_forward_hook(lambda *_: open_mark.close()))
+        yield

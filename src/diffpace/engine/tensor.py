@@ -1,0 +1,130 @@
+"""Tensor parallelism: slice plain weights, and add one reduction for each pair of layers."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from diffpace.engine.collectives import Axis
+from diffpace.engine.instances import override
+from diffpace.engine.shares import shares, sizes, take
+from diffpace.errors import PlanError
+from diffpace.families.description import Columns, Family, Modulation, NormAcrossHeads, Part, Rows, Weights
+from diffpace.families.linear import LinearShare
+from diffpace.families.paths import find
+
+Heads = tuple[int, int]
+"""The number of heads, and the channels in each."""
+
+_SPANS = "diffpace_spans"
+
+
+def described_weights(model: nn.Module, family: Family) -> Iterator[tuple[str, Any, Weights, Heads]]:
+    """Each described module's path, itself, its description, and the heads of the attention nearest to it."""
+    attention = {path: attn for kind in family.attention for path, attn in find(model, kind.module).items()}
+    by_steps = {tuple(path.split(".")): attn for path, attn in attention.items()}
+    for kind in family.weights:
+        for path, module in find(model, kind.module).items():
+            heads = (0, 0)
+            if isinstance(kind, NormAcrossHeads) or "heads" in getattr(kind, "parts", ()):
+                steps = tuple(path.split("."))
+                attn: Any = by_steps[max(by_steps, key=lambda other: len(commonprefix([steps, other])))]
+                heads = (attn.heads, attn.inner_dim // attn.heads)
+            yield path, module, kind, heads
+
+
+def check_divisible(path: str, module: Any, kind: Weights, heads: Heads) -> None:
+    """Refuse a layer that is not just a weight of the described width."""
+    if isinstance(kind, NormAcrossHeads):
+        return
+    if hasattr(module, "base_layer"):
+        raise PlanError(
+            f"{path} has a LoRA adapter, which tensor parallelism cannot divide. "
+            "Call pipe.fuse_lora() and pipe.unload_lora_weights() first, or use ulysses."
+        )
+    if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter or "forward" in vars(module):
+        raise PlanError(
+            f"{path} is quantized, offloaded or wrapped, so tensor parallelism cannot divide it. Use ulysses."
+        )
+    if not isinstance(kind, Modulation):
+        width = module.out_features if isinstance(kind, Columns) else module.in_features
+        rest, mlps = width - kind.parts.count("heads") * heads[0] * heads[1], kind.parts.count("mlp")
+        if rest < 0 or (rest % mlps if mlps else rest):
+            raise PlanError(
+                f"{path} is {width} wide, which does not fit its description: "
+                f"{' + '.join(kind.parts)}, with {heads[0]} heads of {heads[1]}."
+            )
+
+
+def divide_model(model: nn.Module, family: Family, axis: Axis) -> dict[str, nn.Module]:
+    """Returns the modules that were divided, by path."""
+    described = list(described_weights(model, family))
+    for _, module, kind, heads in described:
+        divide(module, kind, heads, axis)
+    return {path: module for path, module, _, _ in described}
+
+
+def divide(module: Any, kind: Weights, heads: Heads, axis: Axis) -> None:
+    if isinstance(kind, NormAcrossHeads):
+        channels = heads[0] * heads[1]
+        keep_spans(module, "weight", 0, _spans(channels, ("heads",), heads, axis))
+        override(module, forward=lambda norm, tokens: _rms_norm(norm, tokens, channels, axis))
+        return
+
+    finish: Callable[[Tensor], Tensor]
+    if isinstance(kind, Rows):
+        keep_spans(module, "weight", 1, _spans(module.in_features, kind.parts, heads, axis))
+        if axis.index > 0:
+            module.bias = None  # the sum must hold it once
+        finish = axis.all_reduce
+    else:
+        if isinstance(kind, Columns):
+            spans, finish = _spans(module.out_features, kind.parts, heads, axis), lambda product: product
+        else:
+            spans = [shares(module.out_features, axis.size)[axis.index]]
+            finish = partial(axis.concatenate, dim=-1, sizes=sizes(module.out_features, axis.size))
+        for name in ("weight", "bias"):
+            keep_spans(module, name, 0, spans)
+    module.__class__ = LinearShare
+    module.finish = finish
+    module.out_features, module.in_features = module.weight.shape
+
+
+def keep_spans(module: nn.Module, name: str, dim: int, spans: list[range]) -> None:
+    """Replace a parameter by some spans of it, and remember which for `own_part`."""
+    if (whole := getattr(module, name)) is not None:
+        vars(module).setdefault(_SPANS, {})[name] = (dim, spans, whole.shape)
+        part = take(whole.detach(), dim, spans).clone(memory_format=torch.contiguous_format)
+        setattr(module, name, nn.Parameter(part, requires_grad=False))
+
+
+def own_part(module: nn.Module, name: str, whole: Tensor) -> Tensor:
+    """What this rank keeps of a parameter's whole value, such as one in a checkpoint."""
+    dim, spans, shape = vars(module).get(_SPANS, {}).get(name, (0, None, getattr(module, name).shape))
+    if whole.shape != shape:
+        raise ValueError(f"it has the shape {tuple(whole.shape)}, where the model's config gives {tuple(shape)}")
+    return whole if spans is None else take(whole, dim, spans)
+
+
+def _spans(width: int, parts: tuple[Part, ...], heads: Heads, axis: Axis) -> list[range]:
+    """This rank's channels in each of the parts that lie side by side in `width`."""
+    count, head_width = heads
+    mlp = (width - parts.count("heads") * count * head_width) // max(parts.count("mlp"), 1)
+    # Whole multiples of 8 keep a GPU's fast 16-bit kernels when the ranks do not divide the width.
+    mlp_unit = 8 if mlp % 8 == 0 and mlp >= 8 * axis.size and mlp % axis.size else 1
+    spans, start = [], 0
+    for part in parts:
+        units, unit = (count, head_width) if part == "heads" else (mlp // mlp_unit, mlp_unit)
+        share = shares(units, axis.size)[axis.index]
+        spans.append(range(start + share.start * unit, start + share.stop * unit))
+        start += units * unit
+    return spans
+
+
+def _rms_norm(norm: Any, tokens: Tensor, channels: int, axis: Axis) -> Tensor:
+    values = tokens.float()
+    mean_square = axis.all_reduce(values.square().sum(-1, keepdim=True)) / channels
+    return (values * torch.rsqrt(mean_square + norm.eps) * norm.weight).to(tokens.dtype)

@@ -1,0 +1,128 @@
+"""Context parallelism outside attention: where tokens are cut into shards and put together again.
+
+Shard i of every stream belongs to the rank with ``ring index * ulysses degree + ulysses index == i``. Every size
+follows from the streams' whole lengths, so none is ever exchanged.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from diffpace.engine.generation import Call
+from diffpace.engine.instances import map_leaves, positional_names
+from diffpace.engine.mesh import Mesh
+from diffpace.engine.shares import shares, take
+from diffpace.errors import PlanError
+from diffpace.families.description import Cut, Family, Gather
+from diffpace.families.paths import find
+
+
+class Shards:
+    """How the streams of the running denoiser call are dealt out. Outside a call nothing is cut."""
+
+    def __init__(self, mesh: Mesh, current_call: Callable[[], Call | None]) -> None:
+        self._mesh = mesh
+        self._current_call = current_call
+        self.count = mesh.ring.size * mesh.ulysses.size
+        self.index = mesh.ring.index * mesh.ulysses.size + mesh.ulysses.index
+
+    @property
+    def active(self) -> bool:
+        return self.count > 1 and self._current_call() is not None
+
+    @property
+    def _lengths(self) -> dict[str, int]:
+        call = self._current_call()
+        return call.lengths if call else {}
+
+    def length(self, stream: str) -> int:
+        if stream not in self._lengths:
+            raise PlanError(f"The model uses its {stream} tokens before its family's description has cut them.")
+        return self._lengths[stream]
+
+    def spans(self, streams: Iterable[str], shards: Iterable[int]) -> list[range]:
+        """Where the tokens of some shards lie in the joined whole streams, in the order in which ranks hold them."""
+        start, cut_streams = 0, []
+        for stream in streams:
+            length = self.length(stream)
+            cut_streams.append([range(start + s.start, start + s.stop) for s in shares(length, self.count)])
+            start += length
+        return [stream[shard] for shard in shards for stream in cut_streams]
+
+    def sizes(self, streams: tuple[str, ...]) -> list[list[int]]:
+        """The tokens on each rank, by ring index and then by Ulysses index."""
+        flat = [sum(map(len, self.spans(streams, [shard]))) for shard in range(self.count)]
+        return [
+            flat[start : start + self._mesh.ulysses.size] for start in range(0, self.count, self._mesh.ulysses.size)
+        ]
+
+    def cut(self, tensor: Tensor, where: Cut, label: str) -> Tensor:
+        if not self.active or tensor.ndim in where.tokenless_ndim:
+            return tensor
+        shape = tuple(tensor.shape)
+        if tensor.ndim not in where.ndim:
+            expected = " or ".join(map(str, where.ndim))
+            raise PlanError(f"{label} has the shape {shape}, where its family expects {expected} dimensions.")
+        streams = (where.stream,) if isinstance(where.stream, str) else where.stream
+        if isinstance(where.stream, str) and (where.opens or where.stream not in self._lengths):
+            self._lengths[where.stream] = shape[where.dim]
+        if shape[where.dim] != (length := sum(map(self.length, streams))):
+            fitting = list(shape)
+            fitting[where.dim] = length
+            raise PlanError(
+                f"{label} has the shape {shape}, where the {' and '.join(streams)} tokens need {tuple(fitting)}."
+            )
+        return take(tensor, where.dim, self.spans(streams, [self.index]))
+
+    def gather(self, shard: Tensor, stream: str) -> Tensor:
+        if not self.active:
+            return shard
+        mesh, sizes = self._mesh, self.sizes((stream,))
+        self.check_shard(shard, sizes, f"The gathered {stream} tensor")
+        block = mesh.ulysses.concatenate(shard, 1, sizes[mesh.ring.index])
+        return mesh.ring.concatenate(block, 1, [sum(ring_block) for ring_block in sizes])
+
+    def check_shard(self, shard: Tensor, sizes: list[list[int]], label: str) -> None:
+        if shard.shape[1] != (expected := sizes[self._mesh.ring.index][self._mesh.ulysses.index]):
+            raise PlanError(
+                f"{label} has the shape {tuple(shard.shape)}, where this rank's shard has {expected} tokens. "
+                "The family's description misses a tensor that carries tokens."
+            )
+
+
+def hook_tokens(model: nn.Module, family: Family, shards: Shards) -> None:
+    for where in family.tokens:
+        for path, module in find(model, where.module).items():
+            if isinstance(where, Gather):
+                module.register_forward_hook(partial(_gather_output, shards, where))
+            elif where.argument is None:
+                module.register_forward_hook(partial(_cut_output, shards, where, f"The output of {path}"))
+            else:
+                label = f"{path}.{where.argument}" if path else where.argument
+                hook = partial(_cut_argument, shards, where, label, positional_names(type(module).forward))
+                module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def _cut_all(shards: Shards, where: Cut, label: str, value: Any) -> Any:
+    return map_leaves(lambda _, leaf: shards.cut(leaf, where, label) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def _cut_argument(
+    shards: Shards, where: Cut, label: str, names: list[str], _: nn.Module, args: tuple[Any, ...], kwargs: Any
+) -> tuple[tuple[Any, ...], Any]:
+    if where.argument in kwargs:
+        return args, {**kwargs, where.argument: _cut_all(shards, where, label, kwargs[where.argument])}
+    named = zip(names, args, strict=False)
+    return tuple(_cut_all(shards, where, label, arg) if name == where.argument else arg for name, arg in named), kwargs
+
+
+def _cut_output(shards: Shards, where: Cut, label: str, _module: nn.Module, _args: Any, output: Any) -> Any:
+    if where.item is None:
+        return _cut_all(shards, where, label, output)
+    return tuple(_cut_all(shards, where, label, item) if i == where.item else item for i, item in enumerate(output))
+
+
+def _gather_output(shards: Shards, where: Gather, _module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+    return shards.gather(output, where.stream)

@@ -1,0 +1,105 @@
+"""Exact decoding in horizontal strips, one a rank.
+
+Rows are the last dimension but one, for images and videos alike. A 3x3 convolution borrows a row from each
+neighbour, a group norm shares its statistics, and attention, which runs once at the lowest resolution, sees all rows.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from diffpace.engine.collectives import Axis
+from diffpace.engine.instances import override
+from diffpace.engine.shares import shares, take
+from diffpace.families.decoders import describe_decoder
+from diffpace.families.paths import find
+
+ROWS = -2
+
+
+def why_not_split(vae: nn.Module | None) -> str | None:
+    if vae is None:
+        return "The pipeline has no VAE."
+    return None if describe_decoder(vae) else f"{type(vae).__name__} is not a VAE that diffpace can divide."
+
+
+def split_decoder(vae: Any, axis: Axis, all_ranks_are_here: Callable[[], bool]) -> None:
+    description = describe_decoder(vae)
+    assert description is not None
+    strips = _Strips(axis, all_ranks_are_here)
+    vae.decoder.register_forward_pre_hook(strips.begin)
+    vae.decoder.register_forward_hook(strips.end, always_call=True)
+    for attention in find(vae.decoder, description.attention).values():
+        attention.register_forward_pre_hook(strips.suspend)
+        attention.register_forward_hook(strips.resume)
+    for module in vae.decoder.modules():
+        if isinstance(module, nn.Conv2d | nn.Conv3d) and module.kernel_size[ROWS] == 3:
+            module.register_forward_pre_hook(strips.add_halos)
+            module.register_forward_hook(strips.drop_halos)
+        elif isinstance(module, nn.GroupNorm):
+            override(module, forward=lambda norm, strip: strips.group_norm(norm, strip))
+
+
+class _Strips:
+    def __init__(self, axis: Axis, all_ranks_are_here: Callable[[], bool]) -> None:
+        self._axis = axis
+        self._all_ranks_are_here = all_ranks_are_here
+        self._latent_rows: list[range] = []  # each rank's; empty while the decoder runs whole
+        self._divided = False
+        self._above, self._below = axis.index > 0, axis.index < axis.size - 1
+
+    def begin(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        rows = args[0].shape[ROWS]
+        splits = self._all_ranks_are_here() and rows >= self._axis.size
+        self._latent_rows = shares(rows, self._axis.size) if splits else []
+        return self.resume(_, (), args[0]), *args[1:]
+
+    def end(self, _: nn.Module, _args: Any, strip: Tensor | None) -> Tensor | None:
+        whole = None if strip is None else self.suspend(_, (strip,))[0]  # None after an error
+        self._latent_rows, self._divided = [], False
+        return whole
+
+    def suspend(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not self._divided:
+            return args
+        self._divided = False
+        scale = args[0].shape[ROWS] // len(self._latent_rows[self._axis.index])
+        return self._axis.concatenate(args[0], ROWS, [len(rows) * scale for rows in self._latent_rows]), *args[1:]
+
+    def resume(self, _: nn.Module, _args: Any, whole: Tensor) -> Tensor:
+        if not self._latent_rows:
+            return whole
+        self._divided = True
+        own, scale = self._latent_rows[self._axis.index], whole.shape[ROWS] // self._latent_rows[-1].stop
+        return take(whole, ROWS, [range(own.start * scale, own.stop * scale)])
+
+    def add_halos(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A causal video convolution has a second input, the frames before, which needs halos as well."""
+        return tuple(self._with_halos(arg) if self._divided and isinstance(arg, Tensor) else arg for arg in args)
+
+    def _with_halos(self, strip: Tensor) -> Tensor:
+        edges = self._axis.stack(torch.stack([strip[..., :1, :], strip[..., -1:, :]]))  # [rank, top or bottom, ...]
+        above = [edges[self._axis.index - 1, 1]] if self._above else []
+        below = [edges[self._axis.index + 1, 0]] if self._below else []
+        return torch.cat([*above, strip, *below], ROWS)
+
+    def drop_halos(self, _: nn.Module, _args: Any, output: Tensor) -> Tensor:
+        """The convolution padded the halos with zeros, so their own output rows are wrong."""
+        return take(output, ROWS, [range(self._above, output.shape[ROWS] - self._below)]) if self._divided else output
+
+    def group_norm(self, norm: nn.GroupNorm, strip: Tensor) -> Tensor:
+        if not self._divided:
+            return nn.GroupNorm.forward(norm, strip)
+        groups = strip.unflatten(1, (norm.num_groups, -1))  # [batch, group, channel, rows, columns]
+        variance, mean = torch.var_mean(groups.float(), dim=(2, 3, 4), correction=0)
+        variances, means = self._axis.stack(torch.stack([variance, mean])).unbind(1)
+        weights = [len(rows) / self._latent_rows[-1].stop for rows in self._latent_rows]
+        mean = sum(weight * each for weight, each in zip(weights, means, strict=True))
+        spreads = variances + (means - mean).square()
+        variance = sum(weight * each for weight, each in zip(weights, spreads, strict=True))
+        scale = torch.rsqrt(variance + norm.eps)[..., None] * norm.weight.view(norm.num_groups, -1)
+        shift = norm.bias.view(norm.num_groups, -1) - mean[..., None] * scale
+        scale, shift = (each.flatten(1)[..., None, None] for each in (scale, shift))
+        return torch.addcmul(shift, strip, scale, out=strip.new_empty(strip.shape))

@@ -1,0 +1,130 @@
+"""The text encoders, tokenizers and VAEs that presets share: each real architecture, and a tiny one of the same class.
+
+Tokenizers are made in code, with a token for each character, so that nothing is downloaded.
+"""
+
+import string
+from typing import Any, Literal
+
+import diffusers
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+_BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
+_TINY_VOCABULARY = 520
+_TINY_WIDTH = 32
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}[{{ message.role }}]"
+    "{% for part in message.content %}{{ part.text }}{% endfor %}{% endfor %}"
+)
+
+
+def tiny_call(**more: Any) -> dict[str, Any]:
+    return {"height": 128, "width": 128, "num_inference_steps": 4, **more}
+
+
+def clip(size: Literal["large", "huge", "giant"], *, tiny: bool, projection: bool = False) -> Any:
+    layers, width, heads = {"large": (12, 768, 12), "huge": (23, 1024, 16), "giant": (32, 1280, 20)}[size]
+    if tiny:
+        layers, width, heads = 2, _TINY_WIDTH, 4
+    config = transformers.CLIPTextConfig(
+        vocab_size=_TINY_VOCABULARY if tiny else 49408,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        projection_dim=width,
+        num_attention_heads=heads,
+        hidden_act="quick_gelu" if size == "large" else "gelu",
+        bos_token_id=0,
+        eos_token_id=1,
+        pad_token_id=1,
+    )
+    return (transformers.CLIPTextModelWithProjection if projection else transformers.CLIPTextModel)(config)
+
+
+def clip_tokenizer() -> Any:
+    words = ["<|startoftext|>", "<|endoftext|>", *_BYTES, *(f"{byte}</w>" for byte in _BYTES)]
+    return transformers.CLIPTokenizer(vocab={word: i for i, word in enumerate(words)}, merges=[], model_max_length=77)
+
+
+def t5(*, tiny: bool, multilingual: bool = False) -> Any:
+    """The encoder of T5 v1.1 XXL, or of UMT5 XXL."""
+    sizes = (
+        dict(num_layers=2, d_model=2 * _TINY_WIDTH, num_heads=4, d_kv=8, d_ff=80, vocab_size=_TINY_VOCABULARY)
+        if tiny
+        else dict(num_layers=24, d_model=4096, num_heads=64, d_ff=10240, vocab_size=256384 if multilingual else 32128)
+    )
+    if multilingual:
+        return transformers.UMT5EncoderModel(transformers.UMT5Config(feed_forward_proj="gated-gelu", **sizes))
+    return transformers.T5EncoderModel(transformers.T5Config(feed_forward_proj="gated-gelu", **sizes))
+
+
+def t5_tokenizer() -> Any:
+    words = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, *string.digits, *string.punctuation]
+    return transformers.T5Tokenizer(vocab=[(word, -1.0) for word in words], extra_ids=0, model_max_length=512)
+
+
+def _tiny_language_model() -> dict[str, Any]:
+    sizes = dict(num_hidden_layers=3, hidden_size=64, intermediate_size=80, vocab_size=_TINY_VOCABULARY)
+    return sizes | dict(num_attention_heads=8, num_key_value_heads=4, bos_token_id=1, eos_token_id=1)
+
+
+def mistral(*, tiny: bool) -> Any:
+    """Mistral Small 3.2, which is the class's default."""
+    config = transformers.Mistral3Config(tie_word_embeddings=False)
+    if tiny:
+        vision = dict(num_hidden_layers=1, hidden_size=16, intermediate_size=16, num_attention_heads=1, head_dim=16)
+        config = transformers.Mistral3Config(
+            text_config={"model_type": "mistral", "head_dim": 8, **_tiny_language_model()},
+            vision_config={"model_type": "pixtral", **vision},
+            tie_word_embeddings=False,
+        )
+    return transformers.Mistral3ForConditionalGeneration(config)
+
+
+def qwen_vl(*, tiny: bool) -> Any:
+    """Qwen2.5-VL 7B."""
+    text = dict(num_hidden_layers=28, hidden_size=3584, intermediate_size=18944, num_attention_heads=28)
+    vision = dict(hidden_size=1280, intermediate_size=3420, out_hidden_size=3584)
+    text, sections = text | dict(num_key_value_heads=4), [16, 24, 24]
+    if tiny:
+        text, sections = _tiny_language_model(), [2, 1, 1]
+        vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=64)
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": sections}
+    config = transformers.Qwen2_5_VLConfig(text_config={**text, "rope_parameters": rope}, vision_config=vision)
+    return transformers.Qwen2_5_VLForConditionalGeneration(config)
+
+
+def byte_tokenizer() -> Any:
+    """For the language models."""
+    tokenizer = Tokenizer(models.BPE({word: i for i, word in enumerate(["<pad>", "</s>", *_BYTES])}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<pad>", eos_token="</s>", chat_template=_CHAT_TEMPLATE
+    )
+
+
+def vae_sizes(*, tiny: bool) -> dict[str, Any]:
+    """The four levels that every image VAE has."""
+    blocks = dict(down_block_types=("DownEncoderBlock2D",) * 4, up_block_types=("UpDecoderBlock2D",) * 4)
+    if tiny:
+        return blocks | dict(block_out_channels=(8, 8, 16, 16), layers_per_block=1, norm_num_groups=4)
+    return blocks | dict(block_out_channels=(128, 256, 512, 512), layers_per_block=2)
+
+
+def vae(*, tiny: bool, latent_channels: int, scaling_factor: float, shift_factor: float | None = None) -> Any:
+    quantize = latent_channels == 4  # the later VAEs dropped these two convolutions
+    return diffusers.AutoencoderKL(
+        latent_channels=latent_channels,
+        scaling_factor=scaling_factor,
+        shift_factor=shift_factor,
+        use_quant_conv=quantize,
+        use_post_quant_conv=quantize,
+        sample_size=1024,
+        **vae_sizes(tiny=tiny),
+    )
+
+
+def video_vae_sizes(*, tiny: bool) -> dict[str, Any]:
+    return dict(base_dim=4, num_res_blocks=1) if tiny else {}

@@ -1,0 +1,150 @@
+"""The words in which a model family is described. Every `module` is a pattern (see `paths`).
+
+A *stream* is a named run of tokens, such as "image" or "text". Context parallelism cuts each stream into consecutive
+shards, one a rank.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch import nn
+
+if TYPE_CHECKING:
+    from diffpace.families.attention import Processor
+
+Part = Literal["heads", "mlp"]
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Repeated blocks: the units that are marked in traces, compared by `verify` and gathered by `fsdp`."""
+
+    module: str
+    streams: tuple[str, ...] = ()
+    """What a block returns: a tensor for each stream, or one that joins them in this order. Empty: no shards."""
+    _: KW_ONLY
+    tuned: Callable[..., Any] | None = None
+    """A `forward` that orders the block's work so that exchanges hide behind it."""
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Attention modules, and the processor that does the work of their `stock` ones on a rank's share."""
+
+    module: str
+    processor: "type[Processor]"
+    stock: tuple[type, ...]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Where a tensor, or a list of them, is cut into shards. None passes."""
+
+    module: str
+    stream: str | tuple[str, ...]
+    """The stream that it carries, or several, each already cut elsewhere, that it joins in this order."""
+    _: KW_ONLY
+    argument: str | None = None
+    """The argument of the module to cut. Without one, its output is cut."""
+    item: int | None = None
+    """Cut only this item of an output that is a tuple."""
+    dim: int = 1
+    ndim: tuple[int, ...] = (3,)
+    tokenless_ndim: tuple[int, ...] = ()
+    """With this many dimensions the tensor has no tokens, and stays whole."""
+    opens: bool = False
+    """The stream takes a new length here, as at each level of a UNet."""
+    optional: bool = False
+    """Some models of the family lack the module."""
+
+
+@dataclass(frozen=True)
+class Gather:
+    """A module whose [batch, tokens, channels] output is put together again."""
+
+    module: str
+    stream: str
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Linear layers whose outputs are divided among the ranks, for a `Rows` layer to consume."""
+
+    module: str
+    parts: tuple[Part, ...] = ("mlp",)
+    """What lies side by side, each divided on its own. "heads" is as wide as the nearest attention module, and is
+    divided between heads; the "mlp" parts share the remaining width equally."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Linear layers that take divided inputs; the ranks' products are summed."""
+
+    module: str
+    parts: tuple[Part, ...] = ("mlp",)
+
+
+@dataclass(frozen=True)
+class Modulation:
+    """Large linear layers with small outputs: each rank computes some, and all are gathered."""
+
+    module: str
+
+
+@dataclass(frozen=True)
+class NormAcrossHeads:
+    """RMS norms over all heads at once, which need a sum over the ranks when heads are divided."""
+
+    module: str
+
+
+Weights = Columns | Rows | Modulation | NormAcrossHeads
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A real architecture that needs no download. The loader gives it seeded random weights."""
+
+    build: Callable[[], Any]
+    """Returns the pipeline. It runs with parameters on the meta device."""
+    call: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments of the pipeline's call, where its own defaults do not suit the preset."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """All that diffpace knows about one model class."""
+
+    name: str
+    model: type[nn.Module]
+    blocks: tuple[Blocks, ...]
+    attention: tuple[Attention, ...] = ()
+    tokens: tuple[Cut | Gather, ...] = ()
+    weights: tuple[Weights, ...] = ()
+    unbatched: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Arguments whose first axis is not the batch, each with the numbers of dimensions for which that holds."""
+    batched_lists: tuple[str, ...] = ()
+    """Arguments that are Python lists with an item for each sample."""
+    unsupported: tuple[str, ...] = ()
+    """Arguments that are refused, when set, under any plan with several devices."""
+    patch: Callable[[Any], int] = lambda config: 1
+    """From the model's config: the latent's height and width must be multiples of this."""
+    largest_latent: Callable[[Any], int | None] = lambda config: None
+    """From the model's config: the most rows or columns that a latent may have."""
+    attention_only: bool = False
+    """`tokens` and `weights` cover only the attention blocks of a model that is mostly convolutions."""
+    presets: Mapping[str, Preset] = field(default_factory=dict)
+
+
+def attention_weights(module: str) -> tuple[Weights, ...]:
+    """The projections of attention modules that use diffusers' usual names."""
+    return (
+        Columns(f"{module}.{{to_q,to_k,to_v,add_q_proj,add_k_proj,add_v_proj}}", ("heads",)),
+        Rows(f"{module}.{{to_out.0,to_add_out}}", ("heads",)),
+    )
+
+
+def feed_forward_weights(module: str, *, gated: bool = False) -> tuple[Weights, ...]:
+    """The two layers of diffusers' `FeedForward`. A gated one (GEGLU, SwiGLU) has two halves in its first."""
+    return Columns(f"{module}.net.0.proj", ("mlp", "mlp") if gated else ("mlp",)), Rows(f"{module}.net.2")

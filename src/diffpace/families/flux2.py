@@ -1,0 +1,88 @@
+"""FLUX.2: FLUX.1's two kinds of block with SwiGLU, shared modulation, and one input projection in a single block."""
+
+from functools import partial
+from typing import Any
+
+import diffusers
+from diffusers.models.transformers.transformer_flux2 import Flux2AttnProcessor, Flux2ParallelSelfAttnProcessor
+from torch import Tensor
+
+from diffpace.families import components
+from diffpace.families.attention import SEND_ORDER, Processor, norm_heads, rotation_from_tables, split_heads
+from diffpace.families.description import (
+    Attention,
+    Blocks,
+    Columns,
+    Family,
+    Gather,
+    Modulation,
+    Preset,
+    Rows,
+    attention_weights,
+)
+from diffpace.families.flux import INPUTS, STREAMS, UNBATCHED, FluxProcessor, Rotary, broadcastable
+from diffpace.families.linear import outputs_on_demand, project_joined
+
+
+class Flux2SingleProcessor(Processor):
+    """Attention and MLP side by side. The MLP's two products hide the exchanges in and out."""
+
+    def __call__(
+        self, attn: Any, hidden_states: Tensor, attention_mask: Tensor | None = None, image_rotary_emb: Rotary = None
+    ) -> Tensor:
+        exchange = self.begin(STREAMS, broadcastable(attention_mask, hidden_states), covered=True)
+        rotate = rotation_from_tables(image_rotary_emb)
+        # With a heads' channels and m of the MLP's on this rank, the layer in is 3a + 2m wide and the layer out a + m.
+        width = attn.to_qkv_mlp_proj.out_features - 2 * attn.to_out.in_features
+        outputs = outputs_on_demand(attn.to_qkv_mlp_proj, hidden_states)
+        for role in SEND_ORDER:
+            start = "qkv".index(role) * width
+            heads = split_heads(attn, outputs(slice(start, start + width)))
+            heads = norm_heads(getattr(attn, f"norm_{role}", None), heads)
+            exchange.send(role, rotate(heads) if rotate and role != "v" else heads)
+        mlp = attn.mlp_act_fn(outputs(slice(3 * width, None)))
+        return project_joined(attn.to_out, exchange.attend(), mlp)
+
+
+def build(*, tiny: bool) -> Any:
+    encoder = components.mistral(tiny=tiny)
+    small = dict(
+        num_layers=2, num_single_layers=2, num_attention_heads=4, attention_head_dim=16, axes_dims_rope=(4,) * 4
+    )
+    return diffusers.Flux2Pipeline(
+        transformer=diffusers.Flux2Transformer2DModel(
+            joint_attention_dim=3 * encoder.config.text_config.hidden_size, **(small if tiny else {})
+        ),
+        text_encoder=encoder,
+        tokenizer=components.byte_tokenizer(),
+        vae=diffusers.AutoencoderKLFlux2(**components.vae_sizes(tiny=tiny)),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
+    )
+
+
+FLUX2 = Family(
+    name="FLUX.2",
+    model=diffusers.Flux2Transformer2DModel,
+    blocks=(Blocks("*transformer_blocks.*", STREAMS),),
+    attention=(
+        Attention("transformer_blocks.*.attn", FluxProcessor, (Flux2AttnProcessor,)),
+        Attention("single_transformer_blocks.*.attn", Flux2SingleProcessor, (Flux2ParallelSelfAttnProcessor,)),
+    ),
+    tokens=(*INPUTS, Gather("proj_out", "image")),
+    weights=(
+        *attention_weights("transformer_blocks.*.attn"),
+        Columns("transformer_blocks.*.ff*.linear_in", ("mlp", "mlp")),
+        Rows("transformer_blocks.*.ff*.linear_out"),
+        Columns("single_transformer_blocks.*.attn.to_qkv_mlp_proj", ("heads", "heads", "heads", "mlp", "mlp")),
+        Rows("single_transformer_blocks.*.attn.to_out", ("heads", "mlp")),
+        Modulation("*_stream_modulation*.linear"),
+    ),
+    unbatched=UNBATCHED,
+    unsupported=("kv_cache", "kv_cache_mode"),
+    patch=lambda config: 2,
+    presets={
+        "flux.2-dev": Preset(partial(build, tiny=False)),
+        # The pipeline's system message alone takes 200 of the preset's one-character tokens.
+        "flux2-tiny": Preset(partial(build, tiny=True), components.tiny_call(max_sequence_length=288)),
+    },
+)

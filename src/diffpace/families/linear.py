@@ -1,0 +1,47 @@
+"""Products with a part of a linear layer, which let a block put work between the start and the end of an exchange."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from diffpace.private.torch import has_hooks
+
+
+class LinearShare(nn.Linear):
+    """A rank's share of a linear layer. `finish` turns the local product into the layer's output."""
+
+    finish: Callable[[Tensor], Tensor]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.finish(F.linear(input, self.weight, self.bias))
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether the layer is just its weight: no adapter, quantization or hook that a product by hand would miss."""
+    return (
+        type(layer) in (nn.Linear, LinearShare)
+        and type(layer.weight) in (nn.Parameter, Tensor)
+        and not has_hooks(layer)
+    )
+
+
+def outputs_on_demand(layer: nn.Linear, tokens: Tensor) -> Callable[[slice], Tensor]:
+    """A function that gives any range of the layer's outputs, computing it only then where the layer is plain."""
+    if not is_plain(layer):
+        whole = layer(tokens)
+        return lambda span: whole[..., span]
+    return lambda span: F.linear(tokens, layer.weight[span], None if layer.bias is None else layer.bias[span])
+
+
+def project_joined(layer: nn.Linear, late: Callable[[], Tensor], ready: Tensor) -> Tensor:
+    """``layer(cat([late(), ready], -1))``, with the product of `ready` done before `late` is waited for."""
+    if not is_plain(layer):
+        return layer(torch.cat([late(), ready], dim=-1))
+    width = layer.weight.shape[1] - ready.shape[-1]
+    total = F.linear(ready.flatten(0, 1), layer.weight[:, width:], layer.bias)
+    # Out of place under autocast, which casts the operands of no in-place operation.
+    accumulate = total.addmm if torch.is_autocast_enabled("cuda" if total.is_cuda else "cpu") else total.addmm_
+    total = accumulate(late().flatten(0, 1), layer.weight[:, :width].T).unflatten(0, ready.shape[:2])
+    return layer.finish(total) if isinstance(layer, LinearShare) else total

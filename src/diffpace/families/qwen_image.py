@@ -1,0 +1,87 @@
+"""Qwen-Image: double blocks throughout, with a text of varying length and a mask for its padding."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import diffusers
+from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStreamAttnProcessor2_0
+from torch import Tensor
+
+from diffpace.families import components
+from diffpace.families.attention import Processor, rotation
+from diffpace.families.description import (
+    Attention,
+    Blocks,
+    Cut,
+    Family,
+    Gather,
+    Modulation,
+    Preset,
+    attention_weights,
+    feed_forward_weights,
+)
+
+
+class QwenImageProcessor(Processor):
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        encoder_hidden_states_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        if attention_mask is not None:
+            raise ValueError("Qwen-Image takes no attention_mask. Pass encoder_hidden_states_mask.")
+        mask = None
+        if encoder_hidden_states_mask is not None:
+            image_tokens = self.parallel.length("image", hidden_states)
+            mask = F.pad(encoder_hidden_states_mask, (0, image_tokens), value=True)[:, None, None]
+        rotate = None if image_rotary_emb is None else rotation(torch.cat(image_rotary_emb[::-1]))
+        return self.joint(attn, hidden_states, encoder_hidden_states, mask, rotate)
+
+
+def build(*, tiny: bool) -> Any:
+    encoder = components.qwen_vl(tiny=tiny)
+    small = dict(num_layers=2, num_attention_heads=4, attention_head_dim=16, axes_dims_rope=(4, 6, 6))
+    return diffusers.QwenImagePipeline(
+        transformer=diffusers.QwenImageTransformer2DModel(
+            joint_attention_dim=encoder.config.text_config.hidden_size, **(small if tiny else {})
+        ),
+        text_encoder=encoder,
+        tokenizer=components.byte_tokenizer(),
+        vae=diffusers.AutoencoderKLQwenImage(**components.video_vae_sizes(tiny=tiny)),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+    )
+
+
+QWEN_IMAGE = Family(
+    name="Qwen-Image",
+    model=diffusers.QwenImageTransformer2DModel,
+    blocks=(Blocks("transformer_blocks.*", ("text", "image")),),
+    attention=(Attention("transformer_blocks.*.attn", QwenImageProcessor, (QwenDoubleStreamAttnProcessor2_0,)),),
+    tokens=(
+        Cut("", "image", argument="hidden_states"),
+        Cut("", "image", argument="controlnet_block_samples"),
+        Cut("pos_embed", "image", item=0, dim=0, ndim=(2,)),
+        Cut("pos_embed", "text", item=1, dim=0, ndim=(2,)),
+        # The rotary tables and the mask are sized by the whole text, so it is cut only now.
+        Cut("transformer_blocks.0", "text", argument="encoder_hidden_states"),
+        Cut("transformer_blocks.*", "image", argument="modulate_index", ndim=(2,)),
+        Gather("proj_out", "image"),
+    ),
+    weights=(
+        *attention_weights("transformer_blocks.*.attn"),
+        *feed_forward_weights("transformer_blocks.*.{img,txt}_mlp"),
+        Modulation("transformer_blocks.*.{img,txt}_mod.1"),
+    ),
+    batched_lists=("img_shapes",),
+    patch=lambda config: config.patch_size,
+    presets={
+        "qwen-image": Preset(partial(build, tiny=False)),
+        "qwen-image-tiny": Preset(partial(build, tiny=True), components.tiny_call()),
+    },
+)

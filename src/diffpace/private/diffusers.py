@@ -1,0 +1,40 @@
+"""Private names of diffusers."""
+
+from typing import Any
+
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+from torch import Tensor
+
+
+class BackendSelectable:
+    """An attention processor on which `model.set_attention_backend` takes effect."""
+
+    _attention_backend: Any = None
+
+    @property
+    def backend(self) -> Any:
+        return self._attention_backend
+
+    def inherit_backend(self, processor: object) -> None:
+        self._attention_backend = getattr(processor, "_attention_backend", None)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, backend: Any) -> Tensor:
+    """Attention on [batch, tokens, heads, width] with the kernel that the user chose in diffusers."""
+    return dispatch_attention_fn(query, key, value, attn_mask=mask, backend=backend)
+
+
+def is_parallel(model: object) -> bool:
+    """Whether diffusers' own parallelism is on."""
+    return getattr(model, "_parallel_config", None) is not None
+
+
+def allow_tensor_parallel_on_cpu() -> None:
+    from diffusers.hooks import tensor_parallel
+
+    tensor_parallel._SUPPORTED_TP_DEVICES = (*tensor_parallel._SUPPORTED_TP_DEVICES, "cpu")
+
+
+def modules_kept_in_fp32(model: object) -> list[str]:
+    """The parts of parameter names that `from_pretrained` leaves in fp32."""
+    return list(getattr(model, "_keep_in_fp32_modules", None) or [])

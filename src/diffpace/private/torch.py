@@ -1,0 +1,45 @@
+"""Private and version-dependent names of PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Renamed in 2.13.
+all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+def is_profiling() -> bool:
+    return bool(torch.autograd._profiler_enabled())
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module does more than its class's `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
+
+
+def attention_with_lse(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Fused attention on [batch, heads, tokens, width], with the natural-log log-sum-exp of each query's scores."""
+    aten = torch.ops.aten
+    if query.device.type == "cpu":
+        return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=bias)[:2]
+
+    width, scale = query.shape[-1], query.shape[-1] ** -0.5
+    if width % 8:  # the CUDA kernels need aligned rows; zeros change no score
+        query, key, value = (F.pad(x, (0, -width % 8)) for x in (query, key, value))
+    if bias is None and query.is_cuda and _flash_accepts(query, key, value):
+        out, lse = aten._scaled_dot_product_flash_attention(query, key, value, scale=scale)[:2]
+    else:
+        if bias is not None:
+            keys = key.shape[2]
+            bias = F.pad(bias, (0, -keys % 16)).contiguous()[..., :keys].expand(*query.shape[:3], keys)
+        out, lse = aten._scaled_dot_product_efficient_attention(query, key, value, bias, True, scale=scale)[:2]
+    return out[..., :width], lse[..., : query.shape[2]]  # the efficient kernel pads its log-sum-exp
+
+
+def _flash_accepts(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    cuda = torch.backends.cuda
+    return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, False, False))

@@ -1,0 +1,66 @@
+"""Long-lived gloo workers that the parallel tests share, since starting them costs more than most tests."""
+
+import multiprocessing
+import os
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TIMEOUT = 120
+
+
+def serve(rank, size, store_file, connection):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    store = dist.FileStore(store_file, size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT))
+    while True:
+        try:
+            function, args, kwargs = connection.recv()
+        except EOFError:
+            return
+        try:
+            with torch.no_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                connection.send((True, function(*args, **kwargs)))
+        except BaseException:  # pytest's own failures are not Exceptions
+            connection.send((False, traceback.format_exc()))
+
+
+class Pool:
+    def __init__(self, size, store_file):
+        context = multiprocessing.get_context("forkserver")
+        self.connections, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=serve, args=(rank, size, str(store_file), theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self.connections.append(ours)
+            self.processes.append(process)
+
+    def run(self, function, args, kwargs):
+        """Each rank's return value. The first error fails the test at once, since the other ranks may hang."""
+        for connection in self.connections:
+            connection.send((function, args, kwargs))
+        results, deadline = {}, time.monotonic() + TIMEOUT
+        while waiting := [connection for connection in self.connections if connection not in results]:
+            ready = wait(waiting, max(deadline - time.monotonic(), 0))
+            if not ready:
+                pytest.fail(f"Ranks {[self.connections.index(each) for each in waiting]} hang.")
+            for connection in ready:
+                succeeded, results[connection] = connection.recv()
+                if not succeeded:
+                    pytest.fail(f"Rank {self.connections.index(connection)}:\n{results[connection]}", pytrace=False)
+        return [results[connection] for connection in self.connections]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
