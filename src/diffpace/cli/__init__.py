@@ -1,31 +1,40 @@
 """The command line. Each command has a file of its own and returns its exit status."""
 
+import os
 import sys
 from importlib.metadata import version
 
-from cyclopts import App, CycloptsError
+from cyclopts import App, CycloptsError, Parameter
 
-from diffpace.errors import InputError
+from diffpace.cli import bench, run, verify
+from diffpace.errors import CaseError, InputError
 
 app = App(
     name="diffpace",
     help="Run diffusers pipelines across devices, see where the time goes, and check that the picture is still right.",
     version=lambda: version("diffpace"),
+    default_parameter=Parameter(negative=()),
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
+for position, command in enumerate((run.run, bench.bench, verify.verify)):
+    app.command(command, sort_key=position)
 
 
 def run_command(arguments: list[str]) -> int:
     """Exit status: 0 done; 1 a case or a check failed; 2 the input was refused; 130 interrupted."""
     try:
         return app(arguments, exit_on_error=False, print_error=False) or 0
-    except (CycloptsError, InputError) as error:
+    except (CycloptsError, InputError, CaseError) as error:
+        # Under torchrun every process reads the same options. One tells, and the others must not end it before then.
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
+            return 0
         print(f"diffpace: {error}", file=sys.stderr)
-        return 2
+        return 1 if isinstance(error, CaseError) else 2
     except KeyboardInterrupt:
         return 130
 
 
 def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # importing a pipeline warns of parts that it will not use
     sys.exit(run_command(sys.argv[1:]))

@@ -1,0 +1,198 @@
+"""The options that the commands which run a model share, and the reading of what people type."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from diffpace.errors import InputError
+from diffpace.results.schema import Inputs, Model
+from diffpace.runner.request import Dtype, Profiling, Request, Shape, read_assignments
+
+MAX_SIDE = 32768
+
+_DTYPES: dict[str, Dtype] = {
+    **dict.fromkeys(("fp32", "float32"), "fp32"),
+    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+    **dict.fromkeys(("fp16", "float16"), "fp16"),
+}
+_GENERATION, _MODEL, _RUNNING, PROFILING = (
+    Group.create_ordered(name) for name in ("What to generate", "Loading", "Running", "Profiling")
+)
+
+ModelName = Annotated[
+    str, Parameter(help="A Hub id, a folder, file.py:function that returns a pipeline, or random:NAME for a preset.")
+]
+Json = Annotated[bool, Parameter(help="Print one JSON document on standard output, and nothing else.")]
+Baseline = Annotated[
+    str | None,
+    Parameter(help="For a model too large for one device: a plan to compare with in place of stock, or 'offload'."),
+]
+
+
+def repeated(**more: Any) -> Parameter:
+    """An option that may be given several times, each with one value that is taken as typed."""
+    return Parameter(json_list=False, json_dict=False, show_default=False, **more)
+
+
+@Parameter(name="*")
+@dataclass(kw_only=True)
+class Options:
+    prompt: Annotated[list[str], repeated(group=_GENERATION)] = field(default_factory=list)
+    """Repeat it for several; the images of a batch take them in turn."""
+    negative_prompt: Annotated[str | None, Parameter(group=_GENERATION)] = None
+    """What to steer away from."""
+    size: Annotated[list[str], repeated(group=_GENERATION)] = field(default_factory=list)
+    """1024, or width x height as in 2048x1024. bench takes several. Default: the pipeline's."""
+    frames: Annotated[int | None, Parameter(group=_GENERATION)] = None
+    """The length of a video."""
+    steps: Annotated[int | None, Parameter(group=_GENERATION)] = None
+    """Denoising steps. Default: the pipeline's."""
+    batch: Annotated[int | None, Parameter(group=_GENERATION)] = None
+    """Images in one call. Default: one for each prompt."""
+    guidance: Annotated[float | None, Parameter(group=_GENERATION)] = None
+    """The guidance scale."""
+    seed: Annotated[int, Parameter(group=_GENERATION)] = 0
+    """Image i has the seed plus i."""
+    image: Annotated[Path | None, Parameter(group=_GENERATION)] = None
+    """A picture to start from."""
+    control_image: Annotated[Path | None, Parameter(group=_GENERATION)] = None
+    """The picture that the ControlNet follows."""
+    arg: Annotated[list[str], repeated(group=_GENERATION)] = field(default_factory=list)
+    """key=value for any other argument of the pipeline's call."""
+
+    dtype: Annotated[str | None, Parameter(group=_MODEL)] = None
+    """fp32, bf16 or fp16. Default: bf16 on a GPU, fp32 on a CPU."""
+    blocks: Annotated[int | None, Parameter(group=_MODEL)] = None
+    """Keep this many blocks of each list, and layers of each text encoder."""
+    revision: Annotated[str | None, Parameter(group=_MODEL)] = None
+    """A branch, tag or commit on the Hub."""
+    variant: Annotated[str | None, Parameter(group=_MODEL)] = None
+    """The weight files to load, such as fp16."""
+    scheduler: Annotated[str | None, Parameter(group=_MODEL)] = None
+    """Another scheduler, as in EulerDiscrete:timestep_spacing=trailing."""
+    denoiser: Annotated[Path | None, Parameter(group=_MODEL)] = None
+    """A single .safetensors file that replaces the transformer or UNet."""
+    controlnet: Annotated[str | None, Parameter(group=_MODEL)] = None
+    """A Hub id, a folder, or 'random'."""
+    lora: Annotated[list[str], repeated(group=_MODEL)] = field(default_factory=list)
+    """FILE or FILE:SCALE, fused into the weights."""
+
+    threads: Annotated[int | None, Parameter(group=_RUNNING)] = None
+    """CPU threads for each rank. Default: the cores, divided among a plan's ranks."""
+    timeout: Annotated[float | None, Parameter(group=_RUNNING)] = None
+    """End a case after this many seconds."""
+
+    def request(self, model: str, *, several_sizes: bool = False, **more: Any) -> Request:
+        for name in ("frames", "steps", "batch", "blocks", "threads"):
+            at_least(name, getattr(self, name), 1)
+        if not 0 <= self.seed < 2**62:
+            raise InputError(f"--seed takes a whole number from 0 to 2^62, not {self.seed}.")
+        if self.timeout is not None and not 0 < self.timeout < math.inf:
+            raise InputError(f"--timeout takes a positive number of seconds, not {self.timeout}.")
+        if self.guidance is not None and not math.isfinite(self.guidance):
+            raise InputError(f"--guidance takes a finite number, not {self.guidance}.")
+        if self.dtype is not None and self.dtype.lower() not in _DTYPES:
+            raise InputError(f"--dtype is fp32, bf16 or fp16, not {self.dtype!r}.")
+        batch = self.batch or len(self.prompt) or 1
+        if batch < len(self.prompt):
+            raise InputError(f"--batch {batch} would leave some of the {len(self.prompt)} prompts out. Raise it.")
+        sizes = list(dict.fromkeys(map(read_size, self.size))) or [(None, None)]
+        if len(sizes) > 1 and not several_sizes:
+            raise InputError("This command takes one --size. diffpace bench takes several.")
+        return Request(
+            model=Model(
+                name=model,
+                blocks=self.blocks,
+                revision=self.revision,
+                variant=self.variant,
+                scheduler=self.scheduler,
+                denoiser=_text(self.denoiser),
+                controlnet=self.controlnet,
+                loras=[read_lora(lora) for lora in self.lora],
+            ),
+            inputs=Inputs(
+                prompts=self.prompt,
+                negative_prompt=self.negative_prompt,
+                guidance=self.guidance,
+                seed=self.seed,
+                image=_text(self.image),
+                control_image=_text(self.control_image),
+                arguments=read_assignments(self.arg, "--arg"),
+            ),
+            shapes=[Shape(width=w, height=h, frames=self.frames, steps=self.steps, batch=batch) for w, h in sizes],
+            dtype=_DTYPES[self.dtype.lower()] if self.dtype else None,
+            threads=self.threads,
+            timeout=self.timeout,
+            **more,
+        )
+
+
+@Parameter(name="*", group=PROFILING)
+@dataclass(kw_only=True)
+class ProfileOptions:
+    profile: bool = False
+    """After timing, run each case once more under the profiler. Any option below implies this one."""
+    profile_steps: str | None = None
+    """Record only these steps, counted from 0: 3, or 2-4."""
+    profile_activities: Annotated[list[str], repeated(consume_multiple=True)] = field(default_factory=list)
+    """cpu, cuda or both. Default: both on a GPU."""
+    profile_stacks: bool = False
+    """Record Python stacks and modules."""
+    profile_shapes: bool = False
+    """Record the shapes of each operator's inputs."""
+    profile_memory: bool = False
+    """Record allocations."""
+
+    def profiling(self) -> Profiling | None:
+        if self == ProfileOptions():
+            return None
+        return Profiling(
+            activities=[name for item in self.profile_activities for name in item.replace(",", " ").split()] or None,
+            stacks=self.profile_stacks,
+            shapes=self.profile_shapes,
+            memory=self.profile_memory,
+            steps=None if self.profile_steps is None else read_steps(self.profile_steps),
+        )
+
+
+def at_least(option: str, value: int | None, lowest: int) -> None:
+    if value is not None and value < lowest:
+        raise InputError(f"--{option} takes a whole number from {lowest} up, not {value}.")
+
+
+def read_size(text: str) -> tuple[int, int]:
+    found = re.fullmatch(
+        r"\s*([0-9]{1,9})\s*(?:[x\N{MULTIPLICATION SIGN}*]\s*([0-9]{1,9})\s*)?(?:px\s*)?", text.lower()
+    )
+    if not found:
+        raise InputError(f"--size takes 1024, or width x height as in 2048x1024, not {text!r}.")
+    size = int(found[1]), int(found[2] or found[1])
+    if not all(0 < side <= MAX_SIDE for side in size):
+        raise InputError(f"--size takes sides from 1 to {MAX_SIDE}, not {text!r}.")
+    return size
+
+
+def read_steps(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", text)
+    if not found or int(found[2] or found[1]) < int(found[1]):
+        raise InputError(
+            f"--profile-steps takes a step, such as 3, or the first and the last, such as 2-4, not {text!r}."
+        )
+    return int(found[1]), int(found[2] or found[1]) + 1
+
+
+def read_lora(text: str) -> tuple[str, float]:
+    file, colon, scale = text.rpartition(":")
+    if not colon or text.endswith(".safetensors"):
+        return str(Path(text).expanduser()), 1.0
+    if not re.fullmatch(r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)\s*", scale):
+        raise InputError(f"--lora takes FILE or FILE:SCALE, as in style.safetensors:0.8, not {text!r}.")
+    return str(Path(file).expanduser()), float(scale)
+
+
+def _text(path: Path | None) -> str | None:
+    return None if path is None else str(path.expanduser())

@@ -1,0 +1,43 @@
+from pathlib import Path
+
+from diffpace.cli.options import Json, ModelName, Options
+from diffpace.plan import Plan
+from diffpace.runner.request import DEFAULT_MODEL
+
+
+def run(
+    model: ModelName = DEFAULT_MODEL,
+    /,
+    *,
+    plan: str = "single",
+    out: Path | None = None,
+    json: Json = False,
+    options: Options | None = None,
+) -> int:
+    """Generate an image or a video under a plan.
+
+    Example: `diffpace run black-forest-labs/FLUX.1-dev --plan ulysses=2 --prompt "a lighthouse" --out lighthouse.png`
+
+    Parameters
+    ----------
+    plan
+        A plan such as ulysses=2 or tp=2,cfg=2.
+    out
+        The file to write; a batch is numbered. Default: in a new folder under runs/.
+    """
+    parsed, request = Plan.parse(plan), (options or Options()).request(model)
+
+    from diffpace.report.bench import output_console, print_run
+    from diffpace.report.progress import Display
+    from diffpace.results.files import to_json
+    from diffpace.runner import run as runner
+    from diffpace.runner.bench import exit_status
+
+    result = runner.run(request, parsed, out, Display())
+    if result is None:
+        return 0
+    if json:
+        print(to_json(result))
+    else:
+        print_run(output_console(), result)
+    return exit_status(result)

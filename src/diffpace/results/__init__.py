@@ -1,0 +1,1 @@
+"""What a run stores, and how outputs are compared. Imports no torch."""

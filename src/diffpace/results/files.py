@@ -1,0 +1,103 @@
+"""Writing results and pictures. Nothing that was there before is ever overwritten."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from PIL import Image
+
+from diffpace.errors import InputError
+from diffpace.results.schema import Result
+
+RESULT = "result.json"
+FRAMES_PER_SECOND = 16
+
+_PICTURES = (".png", ".webp", ".jpg", ".jpeg", ".gif")
+_VIDEOS = (".png", ".webp", ".gif", ".mp4")
+
+
+def to_json(document: msgspec.Struct) -> str:
+    return msgspec.json.format(msgspec.json.encode(document), indent=2).decode()
+
+
+def write_result(result: Result, folder: Path) -> None:
+    """Atomically, so that an interrupted write leaves the cases that were there."""
+    partial = folder / f"{RESULT}.partial"
+    partial.write_text(to_json(result) + "\n", encoding="utf-8")
+    partial.replace(folder / RESULT)
+
+
+def check_result_folder(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give --out a folder.")
+    for name in (RESULT, "images", "traces"):
+        if (folder / name).exists():
+            raise InputError(f"{folder} already holds a result ({name}). Choose another --out, or remove it.")
+
+
+@contextmanager
+def result_folder(folder: Path | None) -> Iterator[Path]:
+    """Claim a folder by making `images` in it, which two runs cannot both do. A run that stores nothing gives it up."""
+    folder = folder or dated_folder()
+    check_result_folder(folder)
+    make_folder(folder / "images", exist_ok=False)
+    try:
+        yield folder
+    finally:
+        if not (folder / RESULT).exists():
+            with suppress(OSError):
+                (folder / "images").rmdir()
+                folder.rmdir()
+
+
+def dated_folder() -> Path:
+    name = datetime.now().strftime("%Y-%m-%d-%H%M%S")
+    make_folder(Path("runs"))
+    for attempt in itertools.count(1):
+        folder = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
+def make_folder(folder: Path, *, exist_ok: bool = True) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=exist_ok)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Choose another --out.") from error
+
+
+def numbered(path: Path, count: int) -> list[Path]:
+    return [path] if count == 1 else [path.with_stem(f"{path.stem}-{index}") for index in range(count)]
+
+
+def check_picture_file(path: Path, *, video: bool) -> None:
+    endings = _VIDEOS if video else _PICTURES
+    if path.suffix.lower() not in endings:
+        raise InputError(
+            f"--out takes {'a video' if video else 'an image'} file that ends in {', '.join(endings)}, not {path}."
+        )
+    if path.suffix.lower() == ".mp4" and not find_spec("imageio_ffmpeg"):
+        raise InputError("Writing .mp4 needs imageio-ffmpeg. Run: pip install imageio-ffmpeg, or write a .webp.")
+    if path.exists():
+        raise InputError(f"{path} exists. Choose another --out, or remove it.")
+
+
+def write_picture(picture: np.ndarray, path: Path) -> None:
+    """An image of [height, width, channels], or a video with frames in front; floats from 0 to 1."""
+    pixels = (np.nan_to_num(picture).clip(0, 1) * 255).round().astype(np.uint8)
+    pixels = pixels.reshape(-1, *pixels.shape[-3:])
+    if path.suffix.lower() == ".mp4":
+        import imageio.v3 as imageio
+
+        imageio.imwrite(path, pixels, plugin="FFMPEG", fps=FRAMES_PER_SECOND)
+        return
+    first, *rest = (Image.fromarray(frame.squeeze(-1) if frame.shape[-1] == 1 else frame) for frame in pixels)
+    animation = {"save_all": True, "append_images": rest, "duration": 1000 // FRAMES_PER_SECOND, "loop": 0}
+    first.save(path, format=None, quality=95, **animation if rest else {})

@@ -1,0 +1,139 @@
+"""result.json. Fields are only ever added, with defaults, so that older files keep opening; see docs/results.md."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FORMAT = 1
+
+Status = Literal["ok", "refused", "failed", "timeout"]
+
+
+class Model(Struct, kw_only=True):
+    name: str
+    pipeline: str | None = None
+    random_weights: bool = False
+    blocks: int | None = None
+    revision: str | None = None
+    variant: str | None = None
+    scheduler: str | None = None
+    denoiser: str | None = None
+    controlnet: str | None = None
+    loras: list[tuple[str, float]] = []
+
+
+class Device(Struct, kw_only=True):
+    kind: str
+    name: str
+    memory_bytes: int
+
+
+class Environment(Struct, kw_only=True):
+    date: str
+    platform: str
+    versions: dict[str, str]
+    backend: str
+    cores: int
+    machines: int
+    devices: list[Device]
+    topology: str | None = None
+
+
+class Quality(Struct, kw_only=True):
+    relative_error: float
+    psnr: float
+    ssim: float | None
+
+
+class Traffic(Struct, kw_only=True):
+    calls: int
+    bytes: int
+
+
+class Case(Struct, kw_only=True):
+    """One plan at one size. What was not measured is null or empty."""
+
+    plan: str
+    width: int | None = None
+    height: int | None = None
+    frames: int | None = None
+    steps: int | None = None
+    batch: int = 1
+    dtype: str
+    devices: int = 1
+    threads: int | None = None
+    baseline: bool = False
+    offloaded: bool = False
+    status: Status = "ok"
+    error: str | None = None
+    warnings: list[str] = []
+    load_seconds: float | None = None
+    first_run_seconds: float | None = None
+    seconds: list[float] = []
+    median_seconds: float | None = None
+    speedup: float | None = None
+    stage_seconds: dict[str, float] = {}
+    images_per_second: float | None = None
+    peak_memory_bytes: list[int] = []
+    parameter_bytes: list[int] = []
+    device_memory_bytes: list[int] | None = None
+    quality: Quality | None = None
+    traffic: dict[str, Traffic] | None = None
+    outputs: list[str] = []
+    traces: list[str] = []
+
+
+class Inputs(Struct, kw_only=True):
+    """What every case was asked for."""
+
+    prompts: list[str] = []
+    negative_prompt: str | None = None
+    guidance: float | None = None
+    seed: int = 0
+    image: str | None = None
+    control_image: str | None = None
+    arguments: dict[str, Any] = {}
+
+
+class Result(Struct, kw_only=True):
+    format: int = FORMAT
+    model: Model
+    inputs: Inputs
+    environment: Environment
+    warnings: list[str] = []
+    cases: list[Case] = []
+
+
+class Side(Struct, kw_only=True):
+    shape: list[int]
+    mean: float
+    std: float
+
+
+class Difference(Struct, kw_only=True):
+    step: int | None
+    """None for the pipeline's output."""
+    branch: int
+    module: str
+    tensor: str
+    relative_error: float | None
+    """None where the shapes differ, the plan lacks the tensor, or a value is not finite."""
+    tolerance: float
+    baseline: Side
+    plan: Side | None
+
+
+class Verdict(Struct, kw_only=True):
+    """What `verify` found."""
+
+    model: Model
+    plan: str
+    baseline: str
+    dtype: str
+    agrees: bool
+    first_difference: Difference | None
+    closest_call: Difference | None
+    """The place whose error is nearest to its tolerance, among those that agree."""
+    steps: int
+    compared: int
+    warnings: list[str] = []

@@ -1,0 +1,1 @@
+"""Launches workers, loads models, and times, profiles and verifies them."""

@@ -1,0 +1,151 @@
+"""What the options change about an opened pipeline: scheduler, denoiser file, ControlNet, image input, depth, LoRA."""
+
+import difflib
+import inspect
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from diffpace.engine.parts import parts_of
+from diffpace.errors import InputError
+from diffpace.results.schema import Inputs, Model
+from diffpace.runner.request import read_assignments
+from diffpace.runner.sources import Opened, explained
+from diffpace.runner.weights import hollow, random_source, settle
+
+RANDOM_CONTROLNET = "random"
+
+_CONTROLNETS = {
+    "UNet2DConditionModel": "ControlNetModel",
+    "FluxTransformer2DModel": "FluxControlNetModel",
+    "SD3Transformer2DModel": "SD3ControlNetModel",
+}
+_LAYER_LISTS = ("transformer_blocks", "single_transformer_blocks", "blocks", "block", "layers")
+
+
+def check_files(model: Model, inputs: Inputs) -> None:
+    named = [("--denoiser", model.denoiser), ("--image", inputs.image), ("--control-image", inputs.control_image)]
+    for option, file in [*named, *(("--lora", file) for file, _ in model.loras)]:
+        if file is not None and not Path(file).is_file():
+            raise InputError(f"{option}: there is no file {file}.")
+        if file is not None and option in ("--denoiser", "--lora") and not file.endswith(".safetensors"):
+            raise InputError(f"{option} takes a .safetensors file, not {file}. Other formats can run code.")
+    if model.loras and not find_spec("peft"):
+        raise InputError("--lora needs the package peft, which is not installed. Run: pip install peft")
+    if model.controlnet and not inputs.control_image:
+        raise InputError("--controlnet needs a picture to follow. Add --control-image FILE.")
+
+
+def set_scheduler(pipeline: Any, spelling: str) -> None:
+    """``CLASS`` or ``CLASS:key=value,...``, on top of the config of the scheduler that it replaces."""
+    name, _, settings = spelling.partition(":")
+    known = {each.lower(): each for each in dir(diffusers) if each.endswith("Scheduler")}
+    key = name.strip().lower().removesuffix("scheduler") + "scheduler"
+    if key not in known:
+        nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)
+        raise InputError(f"diffusers has no scheduler {name}. Did you mean {known[nearest[0]]}?")
+    cls = getattr(diffusers, known[key])
+    changes = read_assignments(settings.split(",") if settings else [], "--scheduler")
+    if unknown := set(changes) - set(inspect.signature(cls.__init__).parameters):
+        raise InputError(f"{known[key]} has no setting {', '.join(sorted(unknown))}.")
+    with explained(known[key]):
+        pipeline.scheduler = cls.from_config(pipeline.scheduler.config, **changes)
+
+
+def replace_denoiser(opened: Opened, file: str, dtype: torch.dtype, scratch: Path) -> None:
+    """Load a single-file checkpoint, in diffusers' names or the model makers', with the pipeline's own config."""
+    old = parts_of(opened.pipeline).denoisers[0]
+    module: Any = old.module
+    module.save_config(scratch)
+    with explained(file):
+        if not hasattr(module, "from_single_file") or set(state := load_file(file)) == set(module.state_dict()):
+            new = _from_state(module, load_file(file), dtype)
+        else:
+            new = _from_makers_names(module, state, dtype, scratch, file)
+    opened.sources.pop(module, None)
+    setattr(opened.pipeline, old.name, new)
+
+
+def _from_state(module: Any, state: dict[str, torch.Tensor], dtype: torch.dtype) -> nn.Module:
+    with hollow(dtype):
+        new = type(module).from_config(module.config)
+    try:
+        new.load_state_dict(state, assign=True)
+    except RuntimeError as error:
+        raise ValueError(f"its tensors are not those of {type(module).__name__} with this config.") from error
+    settle(new, dtype)
+    return new
+
+
+def _from_makers_names(module: Any, state: dict[str, Any], dtype: torch.dtype, config: Path, file: str) -> nn.Module:
+    mismatch = InputError(f"{file} is not a checkpoint of this pipeline's {type(module).__name__}. Check --denoiser.")
+    try:
+        new = type(module).from_single_file(state, config=str(config), torch_dtype=dtype)
+    except Exception as error:  # each model's converter fails in a way of its own
+        raise mismatch from error
+    if any(weight.is_meta for weight in new.parameters()):
+        raise mismatch
+    return new
+
+
+def open_controlnet(opened: Opened, name: str, dtype: torch.dtype, *, weights: bool) -> nn.Module:
+    denoiser: Any = parts_of(opened.pipeline).denoisers[0].module
+    if type(denoiser).__name__ not in _CONTROLNETS:
+        raise InputError(f"--controlnet is for the UNets, FLUX.1 and SD3, not for {type(denoiser).__name__}.")
+    cls = getattr(diffusers, _CONTROLNETS[type(denoiser).__name__])
+    if name != RANDOM_CONTROLNET:
+        with explained(name):
+            if weights:
+                return cls.from_pretrained(name, torch_dtype=dtype, use_safetensors=True)
+            config = cls.load_config(name)
+    else:
+        accepted = inspect.signature(cls.__init__).parameters
+        config = {key: value for key, value in denoiser.config.items() if key in accepted}
+        config |= {key: max(config[key] // 4, 1) for key in ("num_layers", "num_single_layers") if key in config}
+    with hollow(dtype):
+        controlnet = cls.from_config(config)
+    settle(controlnet, dtype)
+    opened.sources[controlnet] = random_source(controlnet, "controlnet")
+    return controlnet
+
+
+def change_task(pipeline: Any, inputs: Inputs, controlnet: nn.Module | None) -> Any:
+    """The pipeline's sibling that takes a starting image, a ControlNet or both."""
+    needs_image = inputs.image is not None and "image" not in inspect.signature(pipeline.__call__).parameters
+    if not needs_image and controlnet is None:
+        return pipeline
+    task = diffusers.AutoPipelineForImage2Image if inputs.image else diffusers.AutoPipelineForText2Image
+    try:
+        return task.from_pipe(pipeline, **({} if controlnet is None else {"controlnet": controlnet}))
+    except ValueError as error:
+        options = " with ".join(["--image"] * bool(inputs.image) + ["--controlnet"] * (controlnet is not None))
+        raise InputError(f"diffusers has no variant of {type(pipeline).__name__} for {options}.") from error
+
+
+def crop(pipeline: Any, blocks: int) -> None:
+    """Keep the first blocks of each list, and the first layers of each text encoder."""
+    parts = parts_of(pipeline)
+    for model in (*(denoiser.module for denoiser in parts.denoisers), *parts.encoders.values()):
+        for path, module in list(model.named_modules()):
+            if isinstance(module, nn.ModuleList) and path.rpartition(".")[2] in _LAYER_LISTS:
+                del module[blocks:]
+
+
+def fuse_loras(pipeline: Any, loras: list[tuple[str, float]]) -> None:
+    if loras and not hasattr(pipeline, "load_lora_weights"):
+        raise InputError(f"{type(pipeline).__name__} takes no LoRA. Leave out --lora.")
+    for file, scale in loras:
+        with explained(file):
+            try:
+                pipeline.load_lora_weights(load_file(file), adapter_name="fused")
+            except (RuntimeError, KeyError) as error:
+                raise ValueError(f"its tensors do not fit {type(pipeline).__name__}.") from error
+            if not any(pipeline.get_list_adapters().values()):
+                raise ValueError(f"it holds no LoRA for {type(pipeline).__name__}.")
+            pipeline.fuse_lora(lora_scale=scale)
+            pipeline.unload_lora_weights()

@@ -1,0 +1,124 @@
+"""`bench`: each plan beside the baseline, with every finished case on disk at once."""
+
+import re
+import shutil
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from diffpace.errors import InputError
+from diffpace.plan import Plan
+from diffpace.report.progress import Display
+from diffpace.results import files, quality
+from diffpace.results.schema import Case, Result
+from diffpace.runner import machine
+from diffpace.runner.channel import Failure
+from diffpace.runner.request import Job, Request, Shape
+from diffpace.runner.session import baseline_plan, is_offloaded, lead
+
+
+def bench(
+    request: Request, plans: list[Plan], out: Path | None, display: Display, *, baseline: str | None, compare: bool
+) -> tuple[Result, Path] | None:
+    """None on the ranks of torchrun that only follow."""
+    first = [baseline_plan(baseline)] if compare else []
+    offload = compare and is_offloaded(baseline)
+    rows = first + [plan for plan in dict.fromkeys(plans) if offload or plan not in first]
+    if not rows:
+        raise InputError("With --no-baseline there is nothing to run. Add a --plan.")
+    with lead(request, rows, display) as session:
+        if session is None:
+            return None
+        with files.result_folder(out) as folder:
+            session.fetch_weights()
+            environment = machine.describe_environment(session.launcher.machines)
+            request = session.request
+            result = Result(
+                model=request.model, inputs=request.inputs, environment=environment, warnings=session.warnings
+            )
+            by_shape: list[list[Case]] = [[] for _ in request.shapes]
+            references: dict[int, tuple[Case, np.ndarray]] = {}
+            for row, plan in enumerate(rows):
+                is_baseline = compare and row == 0
+                for index, (job, outcome) in enumerate(
+                    session.outcomes("measure", plan, offload=offload and is_baseline)
+                ):
+                    case, pictures = read_case(job, request.shapes[index], outcome, display)
+                    case.baseline = is_baseline
+                    if pictures is not None:
+                        if is_baseline and case.status == "ok":
+                            references[index] = case, pictures
+                        if index in references and case.status == "ok":
+                            _judge(case, pictures, *references[index])
+                        elif compare and case.status == "ok":
+                            case.warnings.append("The baseline did not run, so this picture was not checked.")
+                        _keep_files(case, pictures, folder)
+                    by_shape[index].append(case)
+                    result.cases = [case for cases in by_shape for case in cases]
+                    files.write_result(result, folder)
+            return result, folder
+
+
+def read_case(job: Job, shape: Shape, outcome: bytes | Failure, display: Display) -> tuple[Case, np.ndarray | None]:
+    if isinstance(outcome, Failure):
+        display.log(outcome.details)
+        asked = msgspec.structs.asdict(shape) | {"dtype": job.request.dtype, "devices": Plan.parse(job.plan).devices}
+        return Case(plan=job.plan, status=outcome.kind, error=outcome.message, **asked), None  # type: ignore[arg-type]
+    case = msgspec.json.decode(outcome, type=Case)
+    case.offloaded = job.offload
+    pictures = np.load(case.outputs.pop(), mmap_mode="r")
+    if job.uneven:
+        case.warnings.append(
+            "The ranks do not divide the tokens or heads, so the peer ran in its mode for uneven ones."
+        )
+    if shape.width and (case.width, case.height) != (shape.width, shape.height):
+        case.warnings.append(f"The pipeline was asked for {shape.width}x{shape.height} and chose another size.")
+    if not np.isfinite(pictures).all():
+        case.status, case.error = "failed", "The output holds NaN. In fp16 that is usually overflow: try --dtype bf16."
+    return case, pictures
+
+
+def _judge(case: Case, pictures: np.ndarray, baseline: Case, expected: np.ndarray) -> None:
+    if pictures.shape != expected.shape:
+        case.status, case.error = (
+            "failed",
+            f"The output's shape is {pictures.shape}; the baseline's is {expected.shape}.",
+        )
+        return
+    case.quality = quality.compare(pictures, expected)
+    if case.quality.relative_error > (limit := quality.tolerance(case.dtype)):
+        case.status = "failed"
+        case.error = (
+            f"This plan should be exact, but its output is {case.quality.relative_error:.2g} from the baseline's "
+            f"(the limit in {case.dtype} is {limit:g}). diffpace verify finds where they part."
+        )
+    elif baseline.median_seconds and case.median_seconds and not baseline.offloaded:
+        case.speedup = baseline.median_seconds / case.median_seconds
+
+
+def _keep_files(case: Case, pictures: np.ndarray, folder: Path) -> None:
+    """Move a case's files from the scratch folder to the result's, under a name that no other case has."""
+    name = stem = f"{case.width}x{case.height}-" + re.sub(r"=|engine=", "", case.plan).replace(",", "-")
+    for attempt in range(2, 1000):
+        paths = files.numbered(Path("images", f"{name}.png"), len(pictures))
+        if not (folder / paths[0]).exists():
+            break
+        name = f"{stem}.{attempt}"
+    for picture, path in zip(pictures, paths, strict=True):
+        files.write_picture(picture, folder / path)
+    case.outputs = [path.as_posix() for path in paths]
+    for index, trace in enumerate(case.traces):
+        path = Path("traces", name, Path(trace).name)
+        files.make_folder(folder / path.parent)
+        shutil.move(trace, folder / path)
+        case.traces[index] = path.as_posix()
+
+
+def exit_status(result: Result) -> int:
+    """What a peer cannot do is a finding. What diffpace refuses is the user's input."""
+    if any(case.status in ("failed", "timeout") for case in result.cases):
+        return 1
+    refused = [case for case in result.cases if case.status == "refused"]
+    ours = any(case.baseline or Plan.parse(case.plan).engine == "diffpace" for case in refused)
+    return 2 if ours or len(refused) == len(result.cases) else 0

@@ -1,0 +1,196 @@
+"""Fresh workers for each job, started and watched by the process layer of torch's elastic launcher.
+
+On its own, the command starts all of a job's ranks. Under torchrun each of its processes starts one: the first leads,
+and the others follow its orders. Either way a crash, or a peer's patches, ends with the job.
+"""
+
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, Std, start_processes
+
+from diffpace.plan import Plan
+from diffpace.runner import machine
+from diffpace.runner.channel import Channel, Failure, Progress
+from diffpace.runner.request import Job
+
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 5
+_PROFILER_CHATTER = ("USDT:", "STAGE:")
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Launcher:
+    """Use it as a context manager. Its `scratch` folder lasts as long as it does."""
+
+    def __init__(self) -> None:
+        self.under_torchrun = dist.is_torchelastic_launched()
+        self.rank, self.world = 0, 0
+        self.local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._launches = 0
+        self._stack = ExitStack()
+
+    def __enter__(self) -> "Launcher":
+        logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # failures are told once, by us
+        logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.CRITICAL)
+        self.scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="diffpace-")))
+        if self.under_torchrun:
+            self._store, self.rank, self.world = next(dist.rendezvous("env://"))
+            self._address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            if self.rank == 0:
+                self._stack.callback(self._dismiss_followers)
+        else:
+            listener = socket.create_server(("127.0.0.1", 0))  # left to itself, the store listens on every interface
+            self._address = listener.getsockname()
+            self._store = dist.TCPStore(*self._address, is_master=True, master_listen_fd=listener.detach())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @property
+    def machines(self) -> int:
+        return int(os.environ.get("GROUP_WORLD_SIZE", 1)) if self.under_torchrun else 1
+
+    def run(
+        self, job: Job, on_progress: Callable[[Progress], None], on_log: Callable[[str], None]
+    ) -> Iterator[bytes | Failure]:
+        """Yields the first rank's report on each shape as it comes, and last a Failure if there is one."""
+        channel = self._next_channel()
+        channel.put("job", job)
+        timeout, reports = job.request.timeout, 0
+        with self._workers(job, channel) as workers, ExitStack() as stack:
+            stack.callback(channel.put, "stop", True)
+            log = stack.enter_context(Path(workers.stderrs[0]).open("a+", errors="replace"))
+            log.seek(0)
+            started = time.monotonic()
+            while True:
+                ended = self._has_ended(workers, channel)
+                failure = channel.failure()
+                while report := channel.get(f"report/{reports}"):
+                    reports += 1
+                    yield report
+                    started = time.monotonic()
+                on_log("".join(line for line in log.readlines() if not line.startswith(_PROFILER_CHATTER)))
+                if progress := channel.progress():
+                    on_progress(progress)
+                if not (ended or failure) and timeout and time.monotonic() - started > timeout:
+                    failure = Failure("timeout", f"Still running after {timeout:g} s. Raise --timeout.")
+                if failure:
+                    time.sleep(4 * _POLL_SECONDS)  # a killed rank's launcher may not have noticed yet
+                    self._has_ended(workers, channel)
+                    failure = failure if failure.kind == "timeout" else channel.failure()
+                if ended or failure:
+                    break
+                time.sleep(_POLL_SECONDS)
+        if failure:
+            yield failure
+
+    def follow(self) -> None:
+        """Under torchrun, on every rank but the first: run this rank's worker for each job until dismissed."""
+        while True:
+            channel = self._next_channel()
+            while (order := channel.get("job")) is None:
+                time.sleep(4 * _POLL_SECONDS)
+            job = msgspec.json.decode(order, type=Job | None)
+            if job is None:
+                channel.put(f"left/{self.rank}", True)
+                return
+            if self.rank < Plan.parse(job.plan).devices:
+                with self._workers(job, channel) as workers:
+                    while not self._has_ended(workers, channel) and not channel.get("stop"):
+                        time.sleep(4 * _POLL_SECONDS)
+
+    def _next_channel(self) -> Channel:
+        self._launches += 1
+        return Channel(self._store, self._launches)
+
+    def _dismiss_followers(self) -> None:
+        channel = self._next_channel()
+        channel.put("job", None)
+        if self.world > 1:  # the store may end with this process
+            channel.store.wait([f"left/{rank}" for rank in range(1, self.world)], timedelta(seconds=120))
+
+    @contextmanager
+    def _workers(self, job: Job, channel: Channel) -> Iterator[PContext]:
+        devices = Plan.parse(job.plan).devices
+        if self.under_torchrun:
+            local_rank = int(os.environ["LOCAL_RANK"])
+            neighbours = min(self.local_world, devices - (self.rank - local_rank))
+            seats = [(self.rank, local_rank)]
+        else:
+            neighbours, seats = devices, [(rank, rank) for rank in range(devices)]
+        environments = {}
+        for index, (rank, local_rank) in enumerate(seats):
+            places = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": devices, "LOCAL_WORLD_SIZE": neighbours}
+            environments[index] = _loopback_only(self.machines) | {name: str(value) for name, value in places.items()}
+        handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+        workers = start_processes(
+            "diffpace",
+            _enter_worker,
+            args=dict.fromkeys(environments, (self._address, self._launches)),
+            envs=environments,
+            logs_specs=DefaultLogsSpecs(log_dir=str(self.scratch / f"logs-{self._launches}"), redirects=Std.ALL),
+            start_method=_start_method(),
+        )
+        try:
+            for number, handler in handlers.items():  # the workers watch their parent, so it may simply end
+                signal.signal(number, handler)
+            yield workers
+        finally:
+            workers.close(timeout=_GRACE_SECONDS)
+
+    def _has_ended(self, workers: PContext, channel: Channel) -> bool:
+        if channel.get(f"ended/{self.rank}"):
+            return True
+        result = workers.wait(timeout=0)
+        for index, death in result.failures.items() if result else ():
+            rank = self.rank + index
+            if death.exitcode < 0:
+                hint = ", most likely for lack of memory" if death.exitcode == -signal.SIGKILL else ""
+                channel.report_death(Failure("failed", f"Rank {rank} was ended by {death.signal_name()}{hint}."))
+            else:
+                log = Path(workers.stderrs[index])
+                details = log.read_text(errors="replace")[-4000:] if log.exists() else ""
+                channel.report_failure(Failure("failed", f"Rank {rank} exited with status {death.exitcode}.", details))
+        if result:
+            channel.put(f"ended/{self.rank}", True)
+        return result is not None
+
+
+def warm_up() -> None:
+    """On a CPU, workers are forked from one clean process that has done their imports, and so start at once."""
+    if _start_method() == "forkserver":
+        from multiprocessing import forkserver
+
+        multiprocessing.set_forkserver_preload(["diffpace.runner.worker"])
+        forkserver.ensure_running()
+
+
+def _start_method() -> str:
+    return "forkserver" if sys.platform == "linux" and not machine.gpus() else "spawn"  # CUDA does not survive a fork
+
+
+def _loopback_only(machines: int) -> dict[str, str]:
+    if machines > 1 or sys.platform != "linux":
+        return {}
+    return {name: os.environ.get(name, "lo") for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+
+
+def _enter_worker(*args: Any) -> None:
+    from diffpace.runner.worker import work
+
+    work(*args)

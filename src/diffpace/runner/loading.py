@@ -1,0 +1,77 @@
+"""From a request to a pipeline that is ready to call, or to its skeleton, which has no weights."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from diffpace.engine.apply import install
+from diffpace.engine.parts import is_denoiser
+from diffpace.families.encoders import describe_encoder
+from diffpace.plan import Plan
+from diffpace.runner import adjustments, peers
+from diffpace.runner.calls import deals_images
+from diffpace.runner.machine import DTYPES
+from diffpace.runner.request import Job, Request
+from diffpace.runner.sources import Opened, open_pipeline
+from diffpace.runner.weights import fill
+
+
+def skeleton(request: Request) -> Opened:
+    opened = open_pipeline(request.model, DTYPES[request.dtype or "fp32"], None)
+    _adjust(opened, request, weights=False)
+    return opened
+
+
+def load(job: Job, device: torch.device) -> Opened:
+    """Modules that the plan divides are divided while hollow, so that a rank reads and holds only its share."""
+    request, plan = job.request, Plan.parse(job.plan)
+    model, dtype = request.model, DTYPES[request.dtype or "fp32"]
+    # A LoRA is fused into whole weights, and peers do their own dividing.
+    divides_first = plan.engine == "diffpace" and not model.loras
+
+    def keep_hollow(name: str, module: nn.Module) -> bool:
+        if is_denoiser(name):
+            return (divides_first and plan.tp * plan.fsdp > 1) or model.denoiser is not None
+        return divides_first and plan.devices > 1 and plan.encoder != "whole" and describe_encoder(module) is not None
+
+    opened = open_pipeline(model, dtype, keep_hollow)
+    _adjust(opened, request, weights=True)
+    if not divides_first:
+        _fill(opened, torch.device("cpu"))
+        adjustments.fuse_loras(opened.pipeline, model.loras)
+
+    pipeline = opened.pipeline
+    pipeline.set_progress_bar_config(disable=True)
+    if plan.engine == "diffpace":
+        install(pipeline, plan, own_images=job.task == "measure" and deals_images(pipeline, request, plan))
+    else:
+        peers.enable(pipeline, plan, device, uneven=job.uneven)
+        install(pipeline, Plan())  # which changes no computation, but tells stages and steps
+    _fill(opened, device)
+    if job.offload:
+        pipeline.enable_sequential_cpu_offload(device=device)
+    else:
+        pipeline.to(device, silence_dtype_warnings=True)
+    return opened
+
+
+def _adjust(opened: Opened, request: Request, *, weights: bool) -> None:
+    model, dtype = request.model, DTYPES[request.dtype or "fp32"]
+    if model.scheduler:
+        adjustments.set_scheduler(opened.pipeline, model.scheduler)
+    if model.denoiser and weights:
+        with tempfile.TemporaryDirectory() as scratch:
+            adjustments.replace_denoiser(opened, model.denoiser, dtype, Path(scratch))
+    controlnet = (
+        adjustments.open_controlnet(opened, model.controlnet, dtype, weights=weights) if model.controlnet else None
+    )
+    opened.pipeline = adjustments.change_task(opened.pipeline, request.inputs, controlnet)
+    if model.blocks:
+        adjustments.crop(opened.pipeline, model.blocks)
+
+
+def _fill(opened: Opened, device: torch.device) -> None:
+    while opened.sources:
+        fill(*opened.sources.popitem(), device)

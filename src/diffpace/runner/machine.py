@@ -1,0 +1,74 @@
+"""What this machine has: devices, cores, versions."""
+
+import os
+import platform
+import subprocess
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import torch
+
+from diffpace.results.schema import Device, Environment
+from diffpace.runner.request import Dtype
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_PACKAGES = ("diffpace", "torch", "diffusers", "transformers", "accelerate", "cache-dit", "peft")
+
+
+def gpus() -> int:
+    return torch.cuda.device_count()
+
+
+def cores() -> int:
+    """The physical cores that this process may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def default_dtype() -> Dtype:
+    return "bf16" if gpus() else "fp32"
+
+
+def describe_environment(machines: int) -> Environment:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    devices = [Device(kind="cpu", name=_processor(), memory_bytes=psutil.virtual_memory().total)]
+    if gpus():
+        versions["cuda" if torch.version.cuda else "hip"] = str(torch.version.cuda or torch.version.hip)
+        if torch.distributed.is_nccl_available():
+            versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+        cards = map(torch.cuda.get_device_properties, range(gpus()))
+        devices = [Device(kind="cuda", name=card.name, memory_bytes=card.total_memory) for card in cards]
+    return Environment(
+        date=datetime.now(UTC).isoformat(timespec="seconds"),
+        platform=platform.platform(),
+        versions=versions,
+        backend="nccl" if gpus() else "gloo",
+        cores=cores(),
+        machines=machines,
+        devices=devices,
+        topology=_topology() if gpus() else None,
+    )
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _topology() -> str | None:
+    """The driver's table of the links between GPUs."""
+    try:
+        table = subprocess.run(["nvidia-smi", "topo", "-m"], capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return table.stdout.partition("\nLegend")[0].replace("\x1b[4m", "").replace("\x1b[0m", "").rstrip()

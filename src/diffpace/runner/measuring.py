@@ -1,0 +1,175 @@
+"""A worker's side of `run` and `bench`: load once, then time each shape, and profile it in a pass of its own."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+
+from diffpace.engine.generation import Observer, observe
+from diffpace.engine.runtime import runtime_of
+from diffpace.engine.shares import shares
+from diffpace.plan import Plan
+from diffpace.results.schema import Case, Traffic
+from diffpace.runner import memory, peers
+from diffpace.runner.calls import call_arguments, check_call, deals_images, default_steps, pictures_of
+from diffpace.runner.loading import load
+from diffpace.runner.profiling import profile
+from diffpace.runner.rank import Rank, RunProgress
+from diffpace.runner.request import Job, Profiling, Shape
+from diffpace.runner.sources import Opened
+
+STAGES = ("encode", "denoise", "decode")
+
+
+class Run(NamedTuple):
+    seconds: float
+    stages: dict[str, float]
+    traffic: dict[str, Traffic]
+
+
+class StageClock(Observer):
+    """On a GPU the boundaries are events in the stream, so that timing the stages never makes the host wait."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._boundaries: list[tuple[str, Any]] = []
+
+    def stage_begins(self, stage: str) -> None:
+        if self._on_gpu:
+            event = torch.cuda.Event(enable_timing=True)
+            event.record()
+        self._boundaries.append((stage, event if self._on_gpu else time.perf_counter()))
+
+    def stop(self) -> dict[str, float]:
+        self.stage_begins("end")
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        seconds = dict.fromkeys(STAGES, 0.0)
+        for (stage, start), (_, end) in pairwise(self._boundaries):
+            seconds[stage] += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+        return seconds
+
+
+def measure_job(job: Job, rank: Rank) -> Iterator[Case | None]:
+    """Yields a case for each shape on the first rank, whose `outputs` and `traces` are files in the job's folder."""
+    rank.tell("loading")
+    rank.meet()
+    start = time.perf_counter()
+    opened = load(job, rank.device)
+    rank.meet()
+    load_seconds, remarks = time.perf_counter() - start, len(rank.warnings)
+    for index, shape in enumerate(job.request.shapes):
+        del rank.warnings[remarks:]
+        case = _measure(job, rank, opened, shape, Path(job.folder, str(index)))
+        yield case and msgspec.structs.replace(case, load_seconds=load_seconds)
+
+
+def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -> Case | None:
+    request, plan, pipeline = job.request, Plan.parse(job.plan), opened.pipeline
+    replicas = plan.dp if plan.engine == "diffpace" and deals_images(pipeline, request, plan) else 1
+    replica, place = divmod(rank.index, plan.devices // replicas)
+    steps = shape.steps or default_steps(opened)
+
+    def prepare() -> Callable[[], Any]:
+        arguments = call_arguments(opened, request.inputs, shape, shares(shape.batch, replicas)[replica])
+        torch.manual_seed(request.inputs.seed)  # for the pipelines that draw some noise without their generator
+        return lambda: pipeline(**arguments)
+
+    check_call(pipeline, call_arguments(opened, request.inputs, shape, range(shape.batch)))
+    memory.reset_peak(rank.device)
+    count, runs = request.warmup + request.repeat, []
+    passes = count + (request.profiling is not None)
+    with peers.refusals(plan):
+        for index in range(count):
+            activity = "first run" if index == 0 else "warming up" if index < request.warmup else "timing"
+            generate, output = prepare(), None  # the last output is not part of this run's peak
+            with observe(RunProgress(rank, activity, index, passes, steps)):
+                output, run = _timed(generate, rank, pipeline)
+            runs.append(run)
+    held = memory.peak_bytes(rank.device), memory.parameter_bytes(pipeline), memory.device_bytes(rank.device)
+    pictures = rank.collect(pictures_of(output) if place == 0 else None)
+    traces = []
+    if request.profiling:
+        rank.tell("profiling", count / passes)
+        traces = rank.collect(_profiled(prepare(), rank, request.profiling))
+    all_runs, all_held = rank.collect(runs), rank.collect(held)
+    if rank.index > 0:
+        return None
+
+    folder.mkdir(parents=True)
+    whole = np.concatenate([each for each in pictures if each is not None])
+    np.save(folder / "output.npy", whole)
+    for name, content in traces:
+        (folder / name).write_bytes(content)
+    slowest = [max(same_run, key=lambda run: run.seconds) for same_run in zip(*all_runs, strict=True)]
+    steady = slowest[request.warmup :]
+    median = statistics.median(run.seconds for run in steady)
+    peaks, parameters, on_device = map(list, zip(*all_held, strict=True))
+    return Case(
+        plan=job.plan,
+        width=whole.shape[-2],
+        height=whole.shape[-3],
+        frames=whole.shape[1] if whole.ndim == 5 else None,
+        steps=steps,
+        batch=len(whole),
+        dtype=str(request.dtype),
+        devices=plan.devices,
+        threads=torch.get_num_threads(),
+        warnings=list(rank.warnings),
+        first_run_seconds=slowest[0].seconds,
+        seconds=[run.seconds for run in steady],
+        median_seconds=median,
+        stage_seconds={stage: statistics.median(run.stages[stage] for run in steady) for stage in STAGES},
+        images_per_second=len(whole) / median,
+        peak_memory_bytes=peaks,
+        parameter_bytes=parameters,
+        device_memory_bytes=on_device if rank.device.type == "cuda" else None,
+        traffic=None if peers.is_peer(plan) else runs[-1].traffic,
+        outputs=[str(folder / "output.npy")],
+        traces=[str(folder / name) for name, _ in traces],
+    )
+
+
+def _timed(generate: Callable[[], Any], rank: Rank, pipeline: Any) -> tuple[Any, Run]:
+    runtime = runtime_of(pipeline)
+    before = {axis: (axis.calls, axis.bytes) for axis in (runtime.mesh.axes if runtime else ())}
+    clock = StageClock(rank.device)
+    rank.meet()
+    start = time.perf_counter()
+    with observe(clock):
+        output = generate()
+    stages = clock.stop()
+    seconds = time.perf_counter() - start
+    traffic = {
+        axis.name: Traffic(calls=axis.calls - calls, bytes=axis.bytes - sent)
+        for axis, (calls, sent) in before.items()
+        if axis.calls > calls
+    }
+    return output, Run(seconds, stages, traffic)
+
+
+def _profiled(generate: Callable[[], Any], rank: Rank, options: Profiling) -> tuple[str, bytes]:
+    """The trace's name and content, since the ranks may share no file system."""
+    settings = msgspec.structs.asdict(options) | {"steps": range(*options.steps) if options.steps else None}
+    with tempfile.TemporaryDirectory() as folder:
+        with profile(folder, **settings) as path:
+            _line_up(rank)
+            generate()
+        return path.name, path.read_bytes()
+
+
+def _line_up(rank: Rank) -> None:
+    """Profilers take unequal times to start. Meet through the store, since a collective would show in the trace."""
+    store, ranks = rank.channel.store, torch.distributed.get_world_size()
+    arrival = store.add("profilers", 1)
+    meeting = f"profilers/{(arrival - 1) // ranks}"
+    if arrival % ranks == 0:
+        store.set(meeting, "started")
+    store.wait([meeting])

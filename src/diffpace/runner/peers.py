@@ -1,0 +1,95 @@
+"""Other tools' parallelism, as rows of the same table. Each runs in processes of its own, where it may be patched."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import diffusers
+import torch
+
+from diffpace.engine.parts import parts_of
+from diffpace.errors import InputError, PlanError
+from diffpace.plan import Plan
+from diffpace.private.diffusers import allow_tensor_parallel_on_cpu
+
+
+def is_peer(plan: Plan) -> bool:
+    return plan.engine in ("diffusers", "cache-dit")
+
+
+def check_installed(plan: Plan) -> None:
+    if plan.engine == "cache-dit" and not (find_spec("cache_dit") and find_spec("einops")):
+        raise InputError("engine=cache-dit needs packages that are not installed. Run: pip install cache-dit einops")
+
+
+def why_not(plan: Plan, *, on_gpu: bool) -> str | None:
+    """What a peer is known to lack. Whatever else it refuses shows when it runs."""
+    for key in ("dp", "cfg", "fsdp"):
+        if getattr(plan, key) > 1:
+            return f"{plan.engine} has no {key}."
+    if plan.ring > 1 and not on_gpu:
+        return f"The ring of {plan.engine} needs GPU kernels."
+    if plan.engine == "diffusers" and plan.tp > 1 and plan.ulysses * plan.ring > 1:
+        return "diffusers cannot combine tensor and context parallelism."
+    if plan.engine == "diffusers" and "split" in (plan.encoder, plan.vae):
+        return "diffusers splits neither text encoders nor the VAE."
+    return None
+
+
+@contextmanager
+def refusals(plan: Plan) -> Iterator[None]:
+    """Peers refuse with assertions and ValueErrors, some of them only in the first call."""
+    try:
+        yield
+    except (AssertionError, NotImplementedError, ValueError) as error:
+        if not is_peer(plan) or isinstance(error, InputError):
+            raise
+        raise PlanError(f"{plan.engine}: {' '.join(str(error).split()) or type(error).__name__}") from error
+
+
+def enable(target: Any, plan: Plan, device: torch.device, *, uneven: bool = False) -> None:
+    """Put a pipeline or a bare denoiser under a peer's parallelism."""
+    if plan.devices == 1:
+        return
+    if device.type == "cpu":
+        _pretend_cpu_is_an_accelerator(plan)
+    with refusals(plan):
+        if plan.engine == "diffusers":
+            _enable_diffusers(target, plan, uneven)
+        else:
+            _enable_cache_dit(target, plan, uneven)
+
+
+def _pretend_cpu_is_an_accelerator(plan: Plan) -> None:
+    torch.accelerator.device_count = lambda: 1
+    if plan.tp > 1 and plan.engine == "diffusers":
+        allow_tensor_parallel_on_cpu()
+    elif plan.tp > 1:
+        torch.accelerator.current_accelerator = lambda check_available=False: torch.device("cpu")
+
+
+def _enable_diffusers(target: Any, plan: Plan, uneven: bool) -> None:
+    model: Any
+    for model in (denoiser.module for denoiser in parts_of(target).denoisers if not denoiser.is_controlnet):
+        if plan.tp > 1:
+            config = diffusers.TensorParallelConfig(tp_degree=plan.tp)
+        else:
+            config = diffusers.ContextParallelConfig(
+                ulysses_degree=plan.ulysses, ring_degree=plan.ring, ulysses_anything=uneven
+            )
+        model.enable_parallelism(config=config)
+
+
+def _enable_cache_dit(target: Any, plan: Plan, uneven: bool) -> None:
+    import cache_dit
+
+    parts = parts_of(target)
+    also = list(parts.encoders.values())[-1:] if plan.encoder == "split" else []
+    config = cache_dit.ParallelismConfig(
+        **{f"{axis}_size": degree for axis in ("ulysses", "ring", "tp") if (degree := getattr(plan, axis)) > 1},
+        ulysses_async=plan.overlap and plan.ulysses > 1,
+        ulysses_anything=uneven,
+        extra_parallel_modules=also + ([parts.vae] if plan.vae == "split" else []),
+    )
+    cache_dit.enable_cache(target, parallelism_config=config)

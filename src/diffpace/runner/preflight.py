@@ -1,0 +1,72 @@
+"""Everything that can be refused before a weight is fetched or read."""
+
+from dataclasses import dataclass
+
+from diffpace.engine.check import check_plan
+from diffpace.engine.parts import parts_of
+from diffpace.errors import InputError
+from diffpace.plan import Plan
+from diffpace.runner import machine, peers
+from diffpace.runner.adjustments import check_files
+from diffpace.runner.calls import call_arguments, check_call, deals_images, default_steps, parameters_of
+from diffpace.runner.launch import Launcher
+from diffpace.runner.loading import skeleton
+from diffpace.runner.profiling import check_activities
+from diffpace.runner.request import Request
+from diffpace.runner.sources import is_function
+
+MAX_CPU_RANKS = 64
+
+
+@dataclass(frozen=True)
+class Findings:
+    pipeline: str | None = None
+    """Its class. None where only running the user's function would tell."""
+    makes_video: bool = False
+
+
+def check_devices(plans: list[Plan], threads: int | None, launcher: Launcher) -> list[str]:
+    """Returns warnings."""
+    largest = max(plans, key=lambda plan: plan.devices)
+    here, gpus = largest.devices, machine.gpus()
+    if launcher.under_torchrun:
+        if largest.devices > launcher.world:
+            raise InputError(
+                f"{largest} needs {largest.devices} devices, and torchrun started {launcher.world}. "
+                "Raise --nproc-per-node, or lower a degree."
+            )
+        here = min(here, launcher.local_world)
+    if 0 < gpus < here:
+        raise InputError(
+            f"{largest} needs {here} GPUs on this machine, which has {gpus}. "
+            "Lower a degree, or hide the GPUs with CUDA_VISIBLE_DEVICES= to try the plan on the CPU."
+        )
+    if not gpus and here > MAX_CPU_RANKS:
+        raise InputError(f"{largest} needs {here} devices. Without GPUs the limit is {MAX_CPU_RANKS}; lower a degree.")
+    if not gpus and here * (threads or 1) > machine.cores():
+        return [
+            f"{largest} runs {here * (threads or 1)} threads on {machine.cores()} cores, so its timings mean little."
+        ]
+    return []
+
+
+def check_request(request: Request, plans: list[Plan]) -> Findings:
+    check_files(request.model, request.inputs)
+    for plan in plans:
+        peers.check_installed(plan)
+    if request.profiling:
+        check_activities(request.profiling.activities)
+    if is_function(request.model):
+        return Findings()
+
+    opened = skeleton(request)
+    pipeline = opened.pipeline
+    for plan in plans:
+        if plan.engine == "diffpace":
+            check_plan(parts_of(pipeline), plan, own_images=deals_images(pipeline, request, plan))
+    for shape in request.shapes:
+        check_call(pipeline, call_arguments(opened, request.inputs, shape, range(shape.batch)))
+        steps, window = shape.steps or default_steps(opened), request.profiling and request.profiling.steps
+        if steps and window and window[0] >= steps:
+            raise InputError(f"--profile-steps starts at step {window[0]}, and the steps are 0 to {steps - 1}.")
+    return Findings(type(pipeline).__name__, "num_frames" in parameters_of(pipeline))

@@ -1,0 +1,198 @@
+"""Where a model comes from: a preset, a function, a folder or the Hub."""
+
+import difflib
+import json
+import re
+import runpy
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from torch import nn
+
+from diffpace.errors import InputError
+from diffpace.families import all_presets
+from diffpace.results.schema import Model
+from diffpace.runner.weights import Source, checkpoint_source, hollow, random_source, settle
+
+PRESET = "random:"
+_FUNCTION = re.compile(r"(.+\.py):(\w+)")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+
+
+@dataclass
+class Opened:
+    pipeline: Any
+    sources: dict[nn.Module, Source] = field(default_factory=dict)
+    """The hollow modules, each with what fills it."""
+    call: Mapping[str, Any] = field(default_factory=dict)
+
+
+def is_function(model: Model) -> bool:
+    return _FUNCTION.fullmatch(model.name) is not None
+
+
+def open_pipeline(model: Model, dtype: torch.dtype, keep_hollow: Callable[[str, nn.Module], bool] | None) -> Opened:
+    """`keep_hollow` picks the components of a checkpoint to fill later. With None no weight is fetched or read."""
+    if model.name.startswith(PRESET):
+        return _open_preset(model.name.removeprefix(PRESET), dtype)
+    if function := _FUNCTION.fullmatch(model.name):
+        return Opened(_call_function(Path(function[1]), function[2], dtype))
+    with explained(model.name):
+        return _open_folder(locate(model, weights=keep_hollow is not None), model.variant, dtype, keep_hollow)
+
+
+def locate(model: Model, *, weights: bool) -> Path:
+    """The pipeline's folder, fetched from the Hub if need be."""
+    folder = Path(model.name).expanduser()
+    if not folder.is_dir():
+        if not _HUB_ID.fullmatch(model.name) or folder.exists():
+            hint = f"Did you mean {PRESET}{model.name}?" if model.name in all_presets() else ""
+            raise InputError(
+                f"{model.name} is not a folder, a Hub id (owner/name), file.py:function or {PRESET}NAME. {hint}".strip()
+            )
+        with explained(model.name):
+            if weights:
+                options = {"revision": model.revision, "variant": model.variant, "use_safetensors": True}
+                folder = Path(diffusers.DiffusionPipeline.download(model.name, **options))
+            else:
+                folder = Path(snapshot_download(model.name, revision=model.revision, allow_patterns=_SMALL_FILES))
+    if not (folder / "model_index.json").is_file():
+        raise InputError(
+            f"{model.name} has no model_index.json. Give a diffusers pipeline, as save_pretrained writes it."
+        )
+    return folder
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turn what goes wrong in fetching or reading a model into its cause and fix."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, ImportError, SafetensorError, hub_errors.EntryNotFoundError) as error:
+        raise InputError(_explain(name, error)) from error
+
+
+def _explain(name: str, error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, hub_errors.GatedRepoError):
+            return f"{name} is gated. Accept its licence on its Hub page, then run: hf auth login"
+        if isinstance(cause, hub_errors.RevisionNotFoundError):
+            return f"{name} has no such revision. Check --revision."
+        if isinstance(cause, hub_errors.HfHubHTTPError | hub_errors.LocalEntryNotFoundError):
+            return (
+                f"{name} is not a folder here and could not be fetched from the Hub ({_http_status(cause)}).\n"
+                "Check the name and the network; for a private or gated model run: hf auth login"
+            )
+        cause = cause.__cause__
+    text = " ".join(str(error).split())
+    if missing := re.search(r"requires the (\w+) library|No module named '(\w+)", text):
+        package = (missing[1] or missing[2]).lower()
+        return f"{name} needs the package {package}, which is not installed. Run: pip install {package}"
+    return f"Cannot load {name}: {text[:400]}"
+
+
+def _http_status(error: BaseException | None) -> str:
+    while error is not None:
+        if (response := getattr(error, "response", None)) is not None:
+            return f"HTTP {response.status_code}"
+        error = error.__cause__
+    return "no connection"
+
+
+def _open_preset(name: str, dtype: torch.dtype) -> Opened:
+    presets = all_presets()
+    if name not in presets:
+        nearest = difflib.get_close_matches(name, presets, n=1)
+        hint = f"Did you mean {PRESET}{nearest[0]}?" if nearest else f"The presets are {', '.join(presets)}."
+        raise InputError(f"There is no preset {PRESET}{name}. {hint}")
+    with hollow(dtype):
+        opened = Opened(presets[name].build(), call=presets[name].call)
+    for component, module in opened.pipeline.components.items():
+        if isinstance(module, nn.Module):
+            settle(module, dtype)
+            opened.sources[module] = random_source(module, component)
+    return opened
+
+
+def _call_function(file: Path, name: str, dtype: torch.dtype) -> Any:
+    if not file.is_file():
+        raise InputError(f"There is no file {file}.")
+    sys.path.insert(0, str(file.resolve().parent))  # as when Python runs the file
+    function = runpy.run_path(str(file), run_name=file.stem).get(name)
+    if not callable(function):
+        raise InputError(f"{file} has no function {name}.")
+    torch.manual_seed(0)  # a function that draws its weights must draw the same ones in every process
+    pipeline = function()
+    if not isinstance(pipeline, diffusers.DiffusionPipeline):
+        raise InputError(f"{file}:{name} returned a {type(pipeline).__name__}. It must return a diffusers pipeline.")
+    for module in pipeline.components.values():
+        if isinstance(module, nn.Module):
+            module.eval()
+            if getattr(module, "dtype", None) != dtype:  # otherwise it may keep some layers in fp32 on purpose
+                module.to(dtype)
+    return pipeline
+
+
+def _open_folder(
+    folder: Path, variant: str | None, dtype: torch.dtype, keep_hollow: Callable[[str, nn.Module], bool] | None
+) -> Opened:
+    given: dict[str, nn.Module] = {}
+    sources: dict[nn.Module, Source] = {}
+    for name, entry in json.loads((folder / "model_index.json").read_text(encoding="utf-8")).items():
+        home = folder / name if (folder / name).is_dir() else folder  # the oldest checkpoints have no subfolders
+        cls = _model_class(entry)
+        if cls is None:
+            continue
+        module = build_hollow(cls, home, dtype)
+        if keep_hollow is None:
+            given[name] = module
+        elif (
+            keep_hollow(name, module)
+            and not is_quantized(module)
+            and (source := checkpoint_source(module, home, variant))
+        ):
+            given[name], sources[module] = module, source
+    options = {"torch_dtype": dtype, "variant": variant if keep_hollow else None, "use_safetensors": True}
+    return Opened(diffusers.DiffusionPipeline.from_pretrained(folder, **options, **given), sources)
+
+
+def is_quantized(module: Any) -> bool:
+    return getattr(module.config, "quantization_config", None) is not None
+
+
+def build_hollow(cls: Any, folder: Path, dtype: torch.dtype) -> nn.Module:
+    with hollow(dtype):
+        if issubclass(cls, diffusers.ModelMixin):
+            module = cls.from_config(cls.load_config(folder))
+        else:
+            module = cls(cls.config_class.from_pretrained(folder))
+    settle(module, dtype)
+    return module
+
+
+def _model_class(entry: Any) -> type | None:
+    """The class that an entry of model_index.json names, if it is a model with weights."""
+    if not isinstance(entry, list) or len(entry) != 2 or not all(isinstance(word, str) for word in entry):
+        return None
+    library, name = entry
+    home = (
+        import_module(library)
+        if library in ("diffusers", "transformers")
+        else getattr(diffusers.pipelines, library, None)
+    )
+    cls = getattr(home, name, None)
+    return cls if isinstance(cls, type) and issubclass(cls, nn.Module) else None

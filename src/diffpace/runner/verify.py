@@ -1,0 +1,58 @@
+"""`verify`: the baseline and a plan from the same noise, and the first place where they part."""
+
+import msgspec
+
+from diffpace.errors import CaseError, InputError
+from diffpace.plan import Plan
+from diffpace.report.progress import Display
+from diffpace.results.schema import Verdict
+from diffpace.results.sketches import Recording, agrees, compare_recordings
+from diffpace.runner.channel import Failure
+from diffpace.runner.request import Request
+from diffpace.runner.session import Session, baseline_plan, is_offloaded, lead
+
+
+def verify(request: Request, plan: Plan, display: Display, *, baseline: str | None) -> Verdict | None:
+    """None on the ranks of torchrun that only follow."""
+    reference, offload = baseline_plan(baseline), is_offloaded(baseline)
+    with lead(request, [reference, plan], display) as session:
+        if session is None:
+            return None
+        session.fetch_weights()
+        dtype = str(session.request.dtype)
+        found, warnings = _record(session, plan, dtype, offload=False)
+        expected, _ = _record(session, reference, dtype, offload=offload)
+        in_fp32 = None if dtype == "fp32" else _record(session, reference, "fp32", offload=offload)[0]
+
+    # A peer's blocks are not recorded, on whichever side it is.
+    if not {plan.engine, reference.engine} <= {"diffpace", "stock"}:
+        modules = {place.module for place in found}
+        expected = {place: sketch for place, sketch in expected.items() if place.module in modules}
+    differences = compare_recordings(expected, found, in_fp32)
+    return Verdict(
+        model=session.request.model,
+        plan=str(plan),
+        baseline=str(reference),
+        dtype=dtype,
+        agrees=all(map(agrees, differences)),
+        first_difference=next((each for each in differences if not agrees(each)), None),
+        closest_call=max(
+            filter(agrees, differences), key=lambda d: (d.relative_error or 0) / d.tolerance, default=None
+        ),
+        steps=len({each.step for each in differences} - {None}),
+        compared=len(differences),
+        warnings=warnings,
+    )
+
+
+def _record(session: Session, plan: Plan, dtype: str, *, offload: bool) -> tuple[Recording, list[str]]:
+    from diffpace.runner.recording import read_recording
+
+    [(job, outcome)] = session.outcomes("record", plan, offload=offload, dtype=dtype)
+    if isinstance(outcome, Failure):
+        if outcome.kind == "refused":
+            raise InputError(outcome.message)
+        session.display.log(outcome.details)
+        hint = "\nIf it does not fit on one device, add --baseline offload." if plan.engine == "stock" else ""
+        raise CaseError(f"{plan} did not finish in {dtype}. {outcome.message}{hint}")
+    return read_recording(job), msgspec.json.decode(outcome, type=list[str])

@@ -1,0 +1,131 @@
+"""Hollow modules, whose parameters have no storage, and filling them with only this rank's share of each weight."""
+
+import json
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import init_empty_weights
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from diffpace.engine.tensor import own_part
+from diffpace.errors import InputError
+from diffpace.private import diffusers as private_diffusers
+from diffpace.private import transformers as private_transformers
+
+Source = Callable[[str], Tensor | None]
+"""The whole value of a parameter or buffer, by name, if the source has one."""
+
+
+@contextmanager
+def hollow(dtype: torch.dtype) -> Iterator[None]:
+    """Build modules as `from_pretrained` does, but with their parameters on the meta device."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with init_empty_weights(include_buffers=False):
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+def settle(module: Any, dtype: torch.dtype) -> None:
+    """Tie a hollow module's weights and give each the dtype that `from_pretrained` would."""
+    if isinstance(module, PreTrainedModel):
+        module.tie_weights()
+        in_fp32 = private_transformers.modules_kept_in_fp32(module, dtype)
+    else:
+        in_fp32 = private_diffusers.modules_kept_in_fp32(module)
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(torch.float32 if set(in_fp32) & set(name.split(".")) else dtype)
+    module.eval()
+
+
+def fill(module: nn.Module, source: Source, device: torch.device) -> None:
+    """One weight at a time, so that the peak is this rank's shares and one tensor."""
+    filled: dict[Tensor, Tensor] = {}  # by the hollow tensor, which tied weights share
+    tensors = module.state_dict(keep_vars=True)
+    for name, hollow_tensor in tensors.items():
+        if hollow_tensor not in filled and (whole := source(name)) is not None:
+            path, _, leaf = name.rpartition(".")
+            try:
+                part = own_part(module.get_submodule(path), leaf, whole)
+            except ValueError as error:
+                raise InputError(f"The checkpoint's {name} does not fit {type(module).__name__}: {error}.") from error
+            value = _place(part, hollow_tensor, device)
+            is_weight = isinstance(hollow_tensor, nn.Parameter)
+            filled[hollow_tensor] = nn.Parameter(value, requires_grad=False) if is_weight else value
+    module.load_state_dict({name: filled.get(tensor, tensor) for name, tensor in tensors.items()}, assign=True)
+
+
+def _place(part: Tensor, like: Tensor, device: torch.device) -> Tensor:
+    if not isinstance(like, DTensor):
+        return torch.empty(part.shape, dtype=like.dtype, device=device).copy_(part)
+    rows = -(-len(part) // like.device_mesh.size())  # FSDP cuts as torch.chunk does
+    start = like.device_mesh.get_local_rank() * rows
+    local = _place(part[start : start + rows], like.to_local(), device)
+    return DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
+def random_source(module: nn.Module, salt: str) -> Source:
+    """Weights that depend only on their names, and keep activations near unit size. Make it before dividing."""
+    shapes = {name: weight.shape for name, weight in module.named_parameters()}
+    tables = {f"{path}.weight" for path, child in module.named_modules() if isinstance(child, nn.Embedding)}
+
+    def draw(name: str) -> Tensor | None:
+        if (shape := shapes.get(name)) is None:
+            return None
+        generator = np.random.Generator(np.random.SFC64(zlib.crc32(f"{salt}.{name}".encode())))
+        values = torch.from_numpy(generator.random(tuple(shape), dtype=np.float32)).sub_(0.5)
+        if name in tables:
+            return values.mul_(2)
+        if (inputs := math.prod(shape[1:])) == 1:  # a bias, or a norm's gain
+            return values.mul_(0.2).add_(0 if name.endswith("bias") else 1)
+        # T5 leaves the scaling of attention scores to its query weights.
+        return values.mul_(math.sqrt(12 / inputs) / (8 if name.endswith("SelfAttention.q.weight") else 1))
+
+    return draw
+
+
+def checkpoint_source(module: nn.Module, folder: Path, variant: str | None) -> Source | None:
+    """A component's safetensors files, or None unless they hold every weight of the module under a known name."""
+    stored = {name: file for file in _weight_files(folder, variant) for name in _names_in(file)}
+    is_encoder = isinstance(module, PreTrainedModel)
+    names = private_transformers.current_names(module, stored) if is_encoder else {name: name for name in stored}
+    by_current_name = {current: name for name, current in names.items()}
+    weights = dict(module.named_parameters(remove_duplicate=False))
+    if set(weights.values()) - {weight for name, weight in weights.items() if name in by_current_name}:
+        return None
+
+    def read(name: str) -> Tensor | None:
+        if (stored_name := by_current_name.get(name)) is None:
+            return None
+        # A view of the mapped file: only the pages that are copied are read, and they go when the view does.
+        with safe_open(stored[stored_name], framework="pt") as file:
+            return file.get_tensor(stored_name)
+
+    return read
+
+
+def _weight_files(folder: Path, variant: str | None) -> list[Path]:
+    for tag in dict.fromkeys([f".{variant}" if variant else "", ""]):
+        for stem in ("diffusion_pytorch_model", "model"):
+            if (index := folder / f"{stem}.safetensors.index{tag}.json").is_file():
+                return [folder / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+            if (single := folder / f"{stem}{tag}.safetensors").is_file():
+                return [single]
+    return []
+
+
+def _names_in(file: Path) -> list[str]:
+    with safe_open(file, framework="pt") as opened:
+        return list(opened.keys())

@@ -1,0 +1,86 @@
+"""One rank of one job."""
+
+import logging
+import multiprocessing
+import os
+import threading
+import traceback
+import warnings
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from diffpace.errors import InputError, PlanError, PlanWarning
+from diffpace.runner import machine
+from diffpace.runner.channel import Channel, Failure
+from diffpace.runner.measuring import measure_job
+from diffpace.runner.rank import Rank
+from diffpace.runner.recording import record_job
+from diffpace.runner.request import Job
+
+_TASKS = {"measure": measure_job, "record": record_job}
+
+
+def work(address: tuple[str, int], launch: int) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    channel = Channel(dist.TCPStore(*address), launch)
+    try:
+        job = msgspec.json.decode(channel.store.get("job"), type=Job)
+        rank = _join(job, channel)
+        for index, report in enumerate(_TASKS[job.task](job, rank)):
+            if rank.index == 0:
+                channel.put(f"report/{index}", report)
+        rank.meet()
+        dist.destroy_process_group()
+    except Exception as error:
+        channel.report_failure(_failure_of(error))
+        channel.failure()  # a round trip, so that the report is there before the process is gone
+        os._exit(1)  # a clean exit would wait for collectives that the other ranks never enter
+
+
+def _join(job: Job, channel: Channel) -> Rank:
+    device = torch.device("cpu")
+    if machine.gpus():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.allow_tf32 = False  # it rounds to 10 bits, and so differently under each plan
+    torch.set_num_threads(job.request.threads or max(machine.cores() // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        store=dist.PrefixStore("group", channel.store),
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+    )
+    rank = Rank(dist.get_rank(), device, channel)
+    _collect_plan_warnings(rank.warnings)
+    for library in ("diffusers", "transformers"):  # loading shows on the command's own bar
+        __import__(library).utils.logging.disable_progress_bar()
+    logging.getLogger("diffusers.models.modeling_utils").setLevel(logging.ERROR)
+    return rank
+
+
+def _collect_plan_warnings(collected: list[str]) -> None:
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: object) -> None:
+        if category is not PlanWarning:
+            show_others(message, category, *where)  # type: ignore[arg-type]
+        elif str(message) not in collected:
+            collected.append(str(message))
+
+    warnings.simplefilter("always", PlanWarning)
+    warnings.showwarning = show  # type: ignore[assignment]
+
+
+def _failure_of(error: Exception) -> Failure:
+    if isinstance(error, InputError):
+        return Failure("refused" if isinstance(error, PlanError) else "input", str(error))
+    summary = f"Rank {os.environ['RANK']}: {type(error).__name__}: {' '.join(str(error).split())[:500]}"
+    return Failure("failed", summary, traceback.format_exc())
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
