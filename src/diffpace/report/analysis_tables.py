@@ -34,7 +34,7 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def tables(analysis: Analysis) -> Iterator[Section]:
-    for build in (_changes, _ranks, _hosts, _axes, _matrix, _phases, _layers, _training, _kernels):
+    for build in (_changes, _ranks, _hosts, _axes, _matrix, _phases, _layers, _regions_by_axis, _training, _kernels):
         yield from build(analysis)
 
 
@@ -46,9 +46,9 @@ def _section(title: str, rows: Sequence[_Row], note: str = "", text: Sequence[st
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="dim")
     for name in columns:
         if name == columns[0] or name in text:
-            table.add_column(name, overflow="fold")
+            table.add_column(plain(name), overflow="fold")
         else:
-            table.add_column(name, justify="right", no_wrap=True)
+            table.add_column(plain(name), justify="right", no_wrap=True)
     for row in rows[:_MOST_ROWS]:
         table.add_row(*(plain(row[name] or "-") for name in columns))
     more = f"{len(rows) - _MOST_ROWS} more rows are in --json. " if len(rows) > _MOST_ROWS else ""
@@ -171,7 +171,6 @@ def _region_row(regions: list[Region], count: int) -> _Row:
     return {
         "time": _time(sum(region.time_us for region in regions) / count),
         "compute": _time(sum(region.compute_us for region in regions) / count),
-        "comm": _time(sum(region.comm_us for region in regions) / count) if communicates else None,
         "exposed": _time(sum(region.exposed_comm_us for region in regions) / count) if communicates else None,
         "backward": _time(sum(backward) / count) if backward else None,
         "peak": _size(max(peaks, default=None)),
@@ -189,22 +188,36 @@ def _phases(analysis: Analysis) -> Iterator[Section]:
     return _section("Phases and steps", rows, note)
 
 
+def _families(layers: list[Region]) -> dict[str, list[Region]]:
+    return _grouped(layers, lambda layer: re.sub(r"[._]\d+$", "", layer.name))
+
+
 def _layers(analysis: Analysis) -> Iterator[Section]:
     """Layers that differ only in their number share a row, which gives one call of one of them."""
     rows: list[_Row] = []
-    for family, layers in _grouped(analysis.layers, lambda layer: re.sub(r"[._]\d+$", "", layer.name)).items():
+    for family, layers in _families(analysis.layers).items():
         by_name = _grouped(layers, lambda layer: layer.name)
         slowest = max(by_name, key=lambda name: fmean(layer.time_us / layer.calls for layer in by_name[name]))
         rows.append(
             {"layer": f"{_short(family)}{'*' * (layers[0].source == 'inferred')} x{len(by_name)}"}
-            | {"all calls": _time(sum(layer.time_us for layer in layers) / len({layer.rank for layer in layers}))}
+            | {"total": _time(sum(layer.time_us for layer in layers) / len({layer.rank for layer in layers}))}
             | _region_row(layers, sum(layer.calls for layer in layers))
-            | {"slowest": slowest.removeprefix(family).lstrip("._") or None}
+            | {"worst": slowest.removeprefix(family).lstrip("._") or None}
         )
-    note = "From time on, the figures are for one call of one layer."
+    note = "Only total covers all calls; the rest is one call of one layer. Worst is the slowest layer's number."
     if any(layer.source == "inferred" for layer in analysis.layers):
         note += " * Inferred from the sequence of kernels."
     return _section("Layers", rows, note)
+
+
+def _regions_by_axis(analysis: Analysis) -> Iterator[Section]:
+    rows: list[_Row] = []
+    for name, regions in (_grouped(analysis.phases, lambda phase: phase.name) | _families(analysis.layers)).items():
+        ranks = len({region.rank for region in regions})
+        times = {axis: sum(each.comm_by_axis_us.get(axis, 0) for each in regions) for axis in analysis.dimensions}
+        if any(times.values()):
+            rows.append({"": _short(name)} | {axis: _time(time / ranks or None) for axis, time in times.items()})
+    return _section("Communication by phase, layer and axis", rows)
 
 
 def _training(analysis: Analysis) -> Iterator[Section]:

@@ -87,11 +87,11 @@ def _read_ranks(paths: Paths, options: Options, warnings: list[str]) -> list[Sum
     if skipped:
         warnings.append(f"Skipped what is no trace or holds no work: {_some(skipped)}.")
 
-    if any(summary.states_rank for summary in summaries):
-        # A coordinator, such as vLLM's front end, leaves a trace beside the ranks'.
-        if rankless := [Path(s.rank.file).name for s in summaries if not (s.states_rank or s.named)]:
-            warnings.append(f"Skipped what belongs to no rank: {_some(rankless)}.")
-        summaries = [summary for summary in summaries if summary.states_rank or summary.named]
+    # A coordinator, such as vLLM's front end, leaves a trace beside the ranks'.
+    evidence = max(summary.rank_evidence for summary in summaries)
+    if rankless := [Path(s.rank.file).name for s in summaries if s.rank_evidence < evidence and not s.named]:
+        warnings.append(f"Skipped what states no rank: {_some(rankless)}.")
+    summaries = [summary for summary in summaries if summary.rank_evidence == evidence or summary.named]
     files = defaultdict(list)
     for summary in summaries:
         files[summary.rank.rank].append(summary.rank.file)

@@ -239,9 +239,11 @@ def _read_csv(trace: Trace, path: Path, *columns: str) -> Iterator[tuple[int, li
     try:
         header = [cell.strip() for cell in next(reader, [])]
         if missing := [column for column in columns if column not in header]:
-            raise InputError(f"{path} has no column {missing[0]!r}. Use the file as the profiler wrote it.")
+            raise InputError(
+                f"{path} has no column {missing[0]!r}. Use the file as the profiler wrote it, with commas."
+            )
         places = [header.index(column) for column in columns]
-        for row in filter(any, reader):
+        for row in (row for row in reader if "".join(row).strip()):
             if len(row) <= max(places):
                 raise InputError(f"{path}, line {reader.line_num}, has too few cells. Export the profile again.")
             yield reader.line_num, [row[place].strip() for place in places]
@@ -266,7 +268,7 @@ def _scaled(path: Path, line: int, cell: str) -> int:
     """A cell's number times 1,000, exactly."""
     try:
         # A spreadsheet rounds a time at epoch scale to 1.73641E+15.
-        if "E+" not in cell.upper() and (value := exact_nanoseconds(Decimal(cell))) >= 0:
+        if not re.search(r"[eE]\+?1\d$", cell) and (value := exact_nanoseconds(Decimal(cell))) >= 0:
             return value
     except InvalidOperation:
         pass

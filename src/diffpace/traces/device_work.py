@@ -42,7 +42,8 @@ def _link_launches(trace: Trace, work: Rows, link: Rows) -> None:
 
     # What was launched last may have run after the capture closed. Anything earlier has been lost.
     expected = trace.named(r"\w*LaunchKernel")[launches["name"]] & (launches["start"] < work["launch"].max(initial=-1))
-    if lost := int((~np.isin(launches["link"][expected], link, kind="sort")).sum()):
+    ran = np.bincount(found[found >= 0], minlength=len(launches))[np.searchsorted(launches["link"], launches["link"])]
+    if lost := int((expected & (ran == 0)).sum()):
         trace.warnings.append(f"{lost} of {expected.sum()} launched kernels are missing, so their time counts as idle.")
 
 

@@ -24,7 +24,7 @@ _KINDS = [
         r"|::linear$",
     ),
     ("softmax", r"softmax"),
-    ("copy", r"copy|memcpy|transdata|transpose|tensormove|::(?:cat|clone|contiguous)$"),
+    ("copy", r"copy|memcpy|transdata|(?<!aten::)transpose|tensormove|::(?:cat|clone|contiguous)$"),
     (
         "elementwise",
         r"elementwise|foreach|multi_tensor_apply|gelu|silu|relu|::(?:add|sub|mul|div|neg|pow|r?sqrt|tanh)_?$",

@@ -42,7 +42,7 @@ def read_kineto(file: ChromeFile) -> Trace:
     distributed = header.distributed or _Distributed()
     trace.rank, trace.world_size = distributed.rank, distributed.world_size
     if trace.rank is None and (named := _RANK_IN_NAME.search(Path(trace.file).name)):
-        trace.rank = int(named[1])
+        trace.rank, trace.rank_from_name = int(named[1]), True
     trace.base, trace.host = header.base or 0, header.host_name
     trace.groups = [_group(config, trace.world_size) for config in distributed.pg_config or []]
 

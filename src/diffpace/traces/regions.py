@@ -125,7 +125,7 @@ def _module_layers(timeline: Timeline, autograd: Autograd) -> Runs:
     modules = modules[~autograd.in_backward(modules["start"])]
     parent: Ints = enclosing(modules, modules["thread"], modules["start"] - 1)
     parent[pick(modules["end"], parent) < modules["end"]] = -1
-    has_children = np.isin(np.arange(len(modules)), parent)
+    with_children = set(parent.tolist())
 
     names = [trace.names[name].removeprefix(_MODULE) for name in modules["name"].tolist()]
     classes = [name.rpartition("_")[0] for name in names]
@@ -137,7 +137,7 @@ def _module_layers(timeline: Timeline, autograd: Autograd) -> Runs:
         index
         for index, (kind, above) in enumerate(zip(classes, parent.tolist(), strict=True))
         if (len(instances[kind]) > 1 and _LAYER_CLASS.search(kind))
-        or (above >= 0 and has_children[index] and len(siblings[kind, above]) > 1 and kind not in _CONTAINER_CLASSES)
+        or (above >= 0 and index in with_children and len(siblings[kind, above]) > 1 and kind not in _CONTAINER_CLASSES)
     ]
     chosen = np.array(stacked, np.int64)[outermost(modules["start"][stacked], modules["end"][stacked])]
     layers = modules[chosen]

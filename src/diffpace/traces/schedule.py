@@ -15,13 +15,13 @@ class Place(NamedTuple):
 def split_into_chunks(backward_order: list[int]) -> list[int] | None:
     """The model chunk of each of a step's forward passes, given the order in which they were differentiated.
 
-    Under every plain schedule, micro-batches go backward in the order that they went forward, or in its reverse. An
-    interleaved one goes in rounds: some micro-batches through the first chunk, the same ones through the second, and so
-    on; then backward with the chunks reversed. With two chunks a round is 0 1 2 3 forward and 2 3 0 1 backward.
-    Returns None for any other order.
+    Under a plain schedule, micro-batches go backward in the order that they went forward. An interleaved one goes in
+    rounds: some micro-batches through the first chunk, the same ones through the second, and so on; then backward with
+    the chunks reversed. With two chunks a round is 0 1 2 3 forward and 2 3 0 1 backward. Returns None for any other
+    order, and for the exact reverse, which looks the same for any number of chunks.
     """
     count = len(backward_order)
-    if backward_order in (list(range(count)), list(reversed(range(count)))):
+    if backward_order == list(range(count)):
         return [0] * count
     chunks: list[int] = []
     depths = set()
@@ -31,7 +31,7 @@ def split_into_chunks(backward_order: list[int]) -> list[int] | None:
         width = next(breaks, count - done)
         depth = (backward_order[done] - done) // width + 1
         expected = [done + chunk * width + i for chunk in reversed(range(depth)) for i in range(width)]
-        if depth < 2 or backward_order[done : done + len(expected)] != expected:
+        if depth < 2 or width < 2 or backward_order[done : done + len(expected)] != expected:
             return None
         chunks += [chunk for chunk in range(depth) for _ in range(width)]
         depths.add(depth)

@@ -71,6 +71,8 @@ def _search(folder: Path) -> list[Path]:
 def read_source(source: Source) -> list[Trace]:
     if source.path.is_dir():
         return [read_ascend_folder(source.path)]
+    if source.path.suffix.lower() == ".csv":
+        return [read_ascend(None, source.path)]
     file = ChromeFile(source.path)
     if is_ascend(file):
         return [read_ascend(file)]

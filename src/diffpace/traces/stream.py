@@ -32,8 +32,8 @@ class Event(msgspec.Struct, gc=False):
     ph: str | None = ""
     cat: str | None = ""
     name: str | None = ""
-    pid: int | str | None = None
-    tid: int | str | None = None
+    pid: int | float | str | None = None
+    tid: int | float | str | None = None
     id: msgspec.Raw = msgspec.Raw(b"null")
     ts: msgspec.Raw = msgspec.Raw(b"null")
     dur: msgspec.Raw = msgspec.Raw(b"0")
@@ -157,8 +157,8 @@ class EventStream:
             return True
         return False
 
-    def _damaged(self, text: bytes, fault: str = "is not valid JSON and cannot be mended") -> InputError:
+    def _damaged(self, text: bytes, fault: str = "has invalid JSON, or a field of the wrong type,") -> InputError:
         near = " ".join(text[:400].decode(errors="replace").split())[:60]
         return InputError(
-            f"{self.path} {fault}, near {near!r}.\nIf several ranks wrote to this path, give each a file of its own."
+            f"{self.path} {fault} near {near!r}.\nIf several ranks wrote to this path, give each a file of its own."
         )

@@ -28,7 +28,7 @@ class Options(NamedTuple):
 class Summary:
     rank: Rank
     named: bool  # the user named its file
-    states_rank: bool
+    rank_evidence: int  # 2 if the trace states its rank, 1 if only its name does, else 0
     world_size: int | None
     host: str | None
     base: int
@@ -79,7 +79,7 @@ def _summarize(trace: Trace, source: Source, options: Options) -> Summary | None
     return Summary(
         rank=break_down(timeline),
         named=source.named,
-        states_rank=trace.rank is not None,
+        rank_evidence=0 if trace.rank is None else 1 if trace.rank_from_name else 2,
         world_size=trace.world_size,
         host=trace.host,
         base=trace.base,

@@ -96,6 +96,7 @@ class Trace:
     details: dict[int, dict[str, Any]] = field(default_factory=dict)  # the arguments of a few events, by row
     device: Literal["gpu", "npu", "tpu", "cpu"] = "cpu"
     rank: int | None = None
+    rank_from_name: bool = False  # only the name of the file says so
     world_size: int | None = None
     host: str | None = None
     base: int = 0  # added to a time, gives one that other ranks' can be compared with

@@ -17,6 +17,7 @@ from diffpace.traces.schema import Region, Segment, Training
 from diffpace.traces.table import Call, Kind, Mask, spans_of
 from diffpace.traces.timeline import Runs, Timeline
 
+_MODEL_KINDS = ("matmul", "fused matmul and comm", "convolution", "attention", "norm")
 _EMBEDDING = r"aten::embedding(?:_bag)?$"
 _LOSS = r"(?i).*(?:cross_?entropy|_loss|loss_|log_softmax|kl_div)"
 _CERTAIN_UPDATE = r"aten::(?:_foreach_(?:add|lerp|addc)|_fused_(?:adam|sgd|adagrad)|addcdiv_)"
@@ -28,6 +29,7 @@ Range = tuple[int, int]
 
 class _Label(NamedTuple):
     step: int
+    serial: int = -1  # tells passes apart that have no numbers
     chunk: int | None = None
     microbatch: int | None = None
 
@@ -117,10 +119,13 @@ def split_training(timeline: Timeline, autograd: Autograd, layout: Layout | None
 def number_stages(ranks: list[RankTraining], complete: bool) -> None:
     """Turns each rank's chunks into stages of the whole pipeline, which takes every rank's view."""
     places = {each.training.rank: each.place for each in ranks if each.place}
+    # One rank of a V-shaped schedule looks interleaved, so chunks are placed only if every rank's order is known.
+    regular = all(s.stage is not None or s.phase == "optimizer" for each in ranks for s in each.training.segments)
     for each in ranks:
         segments = each.training.segments
         if each.place and not each.numbered:
             position, length = locate(each.training.rank, places, complete)
+            length = length if regular else None
             for segment in segments:
                 unknown = segment.stage is None or position is None or (segment.stage > 0 and length is None)
                 segment.stage = None if unknown else (segment.stage or 0) * (length or 0) + (position or 0)
@@ -159,11 +164,11 @@ def _label_passes(timeline: Timeline, passes: list[Pass], updates: list[Range]) 
         chunks = split_into_chunks([place[index] for index in indices]) if began[indices].min() >= 0 else None
         seen: Counter[int] = Counter()
         for position, index in enumerate(forward_order):
-            labels[index] = _Label(step)
+            labels[index] = _Label(step, index)
             if action_of[index] >= 0 and (action := re.match(_ACTION, trace.names[actions["name"][action_of[index]]])):
-                labels[index] = _Label(step, int(action[1]), int(action[2]))
+                labels[index] = _Label(step, index, int(action[1]), int(action[2]))
             elif chunks and not len(actions):
-                labels[index] = _Label(step, chunks[position], seen[chunks[position]])
+                labels[index] = _Label(step, index, chunks[position], seen[chunks[position]])
                 seen[chunks[position]] += 1
     if any(label.microbatch is None for label in labels):
         trace.warnings.append(
@@ -189,7 +194,7 @@ def _pieces(
 
     heavy = np.zeros(len(trace.names), bool)
     for name in set(ops["name"].tolist()):
-        heavy[name] = kind_of(trace.names[name]) in ("matmul", "convolution", "attention", "norm")
+        heavy[name] = kind_of(trace.names[name]) in _MODEL_KINDS
     embeds, loses = holding(trace.named(_EMBEDDING)), holding(trace.named(_LOSS))
     models = holding(heavy) & ~loses
 
