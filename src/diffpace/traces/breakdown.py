@@ -14,7 +14,7 @@ _LAUNCH_BOUND_SHARE = 0.2
 def break_down(timeline: Timeline) -> Rank:
     trace, work = timeline.trace, timeline.work
     busy, compute = spans_of(work), timeline.compute
-    comm, copies = (spans_of(work[work["kind"] == kind]) for kind in (Kind.COMM, Kind.COPY))
+    comm, copies = (spans_of(work, work["kind"] == kind) for kind in (Kind.COMM, Kind.COPY))
     span, overlap = int(busy.end[-1] - busy.start[0]), compute.overlap(comm)
     on_cpu = trace.device == "cpu"
     # Without its kernels, the trace of a job on GPUs says nothing about communication.
@@ -51,7 +51,7 @@ def traffic_by_axis(timeline: Timeline) -> dict[str, Traffic]:
     traffic = {}
     for axis, rows in timeline.on_axis.items():
         sizes = [call.bytes for call in timeline.calls if call.axis == axis and call.op != "barrier"]
-        spans = spans_of(timeline.work[rows])
+        spans = spans_of(timeline.work, rows)
         traffic[axis] = Traffic(
             rank=timeline.trace.rank or 0,
             calls=sum(call.axis == axis for call in timeline.calls),
@@ -79,10 +79,10 @@ def _top_kernels(timeline: Timeline) -> dict[str, KernelKind]:
     kinds["copy"] = kinds.get("copy", False) | (work["kind"] == Kind.COPY)
     tops = {}
     for kind, mask in sorted(kinds.items()):
-        if len(rows := work[mask]):
-            times = np.bincount(rows["name"], rows["end"] - rows["start"])
-            calls = np.bincount(rows["name"], rows["first"])
+        if mask.any():
+            times = np.bincount(work["name"][mask], work["end"][mask] - work["start"][mask])
+            calls = np.bincount(work["name"][mask], work["first"][mask])
             top = [name for name in np.argsort(-times, kind="stable")[:_TOP_KERNELS].tolist() if calls[name]]
             kernels = [Kernel(names[name], int(calls[name]), float(times[name]) / 1000) for name in top]
-            tops[kind] = KernelKind(spans_of(rows).length / 1000, kernels)
+            tops[kind] = KernelKind(spans_of(work, mask).length / 1000, kernels)
     return dict(sorted(tops.items(), key=lambda item: -item[1].total_us))

@@ -14,9 +14,9 @@ import numpy as np
 
 from diffpace.marks import parse_mark
 from diffpace.traces.calls import COLLECTIVE_MARK, WAIT_MARK, apply_mark, apply_operator, apply_shapes, input_elements
-from diffpace.traces.intervals import Ints
+from diffpace.traces.intervals import Ints, innermost
 from diffpace.traces.kernels import POINT_TO_POINT_OPS, op_of
-from diffpace.traces.table import Call, Kind, Rows, Trace, enclosing, pick
+from diffpace.traces.table import Call, Kind, Mask, Rows, Trace, enclosing, pick
 
 _LOOK_AHEAD = 8  # how far out of order the pools of several groups may begin their work
 
@@ -31,8 +31,8 @@ class Piece(NamedTuple):
     blocks: bool
 
 
-def gloo_calls(trace: Trace, ops: Rows) -> tuple[list[Call], list[Piece]]:
-    """``ops`` are the operators of the threads that compute."""
+def gloo_calls(trace: Trace, ops: Mask) -> tuple[list[Call], list[Piece]]:
+    """``ops`` selects the operators of the threads that compute."""
     events = trace.events
     launches, works, marks = (trace.find(pattern) for pattern in ("c10d::", "gloo:", COLLECTIVE_MARK))
     if not len(works) and not len(marks):
@@ -75,12 +75,12 @@ def gloo_calls(trace: Trace, ops: Rows) -> tuple[list[Call], list[Piece]]:
             if call.op in POINT_TO_POINT_OPS:
                 call.start, call.end = wait.start, wait.end
 
-    quiet = _QuietStretches(trace, ops)
-    for place in launched[-1]:
-        call = add(launches[place], [place])
+    bare = [add(launches[place], [place]) for place in launched[-1]]
+    quiet = _quiet_since(trace, ops, thread[launched[-1]], np.array([call.end for call in bare], np.int64)).tolist()
+    for index, (place, call, since) in enumerate(zip(launched[-1], bare, quiet, strict=True), len(marks)):
         if not functional[place]:  # those have an operator that waits
-            blocked = quiet.before(int(thread[place]), call.end, pieces[-1].end)
-            pieces.append(Piece(len(calls) - 1, int(thread[place]), blocked, call.end, blocks=True))
+            blocked = min(call.end, max(since, int(events["end"][launches[place]])))
+            pieces.append(Piece(index, int(thread[place]), blocked, call.end, blocks=True))
             if call.op in POINT_TO_POINT_OPS:
                 call.start = blocked
     for row in unclaimed:
@@ -156,18 +156,18 @@ def _waits(trace: Trace) -> dict[tuple[str | None, str | None], deque[Piece]]:
     return waits
 
 
-class _QuietStretches:
-    """A caller that has begun and ended nothing up to a call's end, and is not in a tensor operator, is blocked."""
+def _quiet_since(trace: Trace, ops: Mask, thread: Rows, end: Ints) -> Ints:
+    """When each caller began to block on a call that lasts until ``end``; ``end`` itself if it did not.
 
-    def __init__(self, trace: Trace, ops: Rows) -> None:
-        self._edges, self._busy = {}, {}
-        computes = np.append(trace.named("aten::"), False)
-        for thread in set(ops["thread"].tolist()):
-            mine = ops[ops["thread"] == thread]
-            edges = self._edges[thread] = np.sort(np.concatenate([mine["start"], mine["end"]]))
-            self._busy[thread] = computes[pick(mine["name"], enclosing(mine, np.full(len(edges), thread), edges))]
-
-    def before(self, thread: int, end: int, earliest: int) -> int:
-        """When the blocking that lasts until ``end`` began; ``end`` itself if there was none."""
-        last = int(np.searchsorted(self._edges[thread], end)) - 1
-        return end if last < 0 or self._busy[thread][last] else min(end, max(earliest, int(self._edges[thread][last])))
+    A caller is blocked from the last time that it began or ended anything, unless it is then in a tensor operator.
+    """
+    since = end.copy()
+    computes = np.append(trace.named("aten::"), False)
+    for each in set(thread.tolist()):
+        mine, asked = ops & (trace.events["thread"] == each), thread == each
+        names, starts, ends = (trace.events[column][mine] for column in ("name", "start", "end"))
+        edges = np.sort(np.concatenate([starts, ends]))
+        last = pick(edges, np.searchsorted(edges, end[asked]) - 1)
+        busy = computes[pick(names, innermost(starts, ends, last))]
+        since[asked] = np.where(busy | (last < 0), end[asked], last)
+    return since

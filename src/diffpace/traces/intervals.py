@@ -7,6 +7,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.int64]
 
+_BATCH = 1 << 16  # bounds the temporary arrays
+
 
 class Spans(NamedTuple):
     """Intervals in order, none of which touches another."""
@@ -37,8 +39,10 @@ def union(start: ArrayLike, end: ArrayLike) -> Spans:
     starts, ends = np.asarray(start, np.int64), np.asarray(end, np.int64)
     if not len(starts):
         return Spans(starts, ends)
-    order = np.argsort(starts, kind="stable")
-    starts, reach = starts[order], np.maximum.accumulate(ends[order])
+    if (starts[1:] < starts[:-1]).any():
+        order = np.argsort(starts, kind="stable")
+        starts, ends = starts[order], ends[order]
+    reach = np.maximum.accumulate(ends)
     gap = starts[1:] > reach[:-1]
     return Spans(starts[np.append(True, gap)], reach[np.append(gap, True)])
 
@@ -47,6 +51,9 @@ def union_by(label: Ints, start: Ints, end: Ints) -> tuple[Ints, Ints, Ints]:
     """The union of each label's intervals, as the label, start and end of every piece."""
     if not len(label):
         return label, start, end
+    # On a CPU most intervals continue the one before. Joining those first saves most of the memory.
+    apart = (label[1:] != label[:-1]) | (start[1:] != end[:-1])
+    label, start, end = label[np.append(True, apart)], start[np.append(True, apart)], end[np.append(apart, True)]
     # Move each label to a stretch of time of its own, so that one union serves them all.
     origin = start.min()
     stride = end.max() - origin + 1
@@ -72,12 +79,16 @@ def innermost(start: Ints, end: Ints, times: Ints) -> Ints:
     order = np.lexsort((-end, start))
     start, end = start[order], end[order]
     parent = parents(end)
-    found = np.searchsorted(start, times, side="right") - 1
-    open_ = np.arange(len(times))
-    while len(open_):
-        open_ = open_[(found[open_] >= 0) & (end[found[open_]] <= times[open_])]
-        found[open_] = parent[found[open_]]
-    return np.where(found < 0, -1, order[found])
+    result = np.empty(len(times), np.int64)
+    for first in range(0, len(times), _BATCH):
+        batch = times[first : first + _BATCH]
+        found = np.searchsorted(start, batch, side="right") - 1
+        open_ = np.arange(len(batch))
+        while len(open_):
+            open_ = open_[(found[open_] >= 0) & (end[found[open_]] <= batch[open_])]
+            found[open_] = parent[found[open_]]
+        result[first : first + _BATCH] = np.where(found < 0, -1, order[found])
+    return result
 
 
 def outermost(start: Ints, end: Ints) -> Ints:

@@ -44,12 +44,13 @@ def find_layers(timeline: Timeline, stages: Runs, steps: Runs, autograd: Autogra
         found = [(modules, "modules"), (infer_blocks(timeline, free, steps.owner), "inferred")]
 
     layers: list[tuple[int, Region]] = []
-    origin = autograd.origins(timeline.work["launch"])
+    origin = autograd.origins(timeline.work["launch"][backward])
     for runs, source in found:
         names, label = number(runs.names)
         first_start = runs.start[np.unique(label, return_index=True)[1]]
         stage = innermost(stages.start, stages.end, first_start)
-        of_backward = pick(label, innermost(runs.start, runs.end, origin))
+        of_backward = np.full(len(backward), -1)
+        of_backward[backward] = pick(label, innermost(runs.start, runs.end, origin))
         backward_us = timeline.busy_us(of_backward, len(names), timeline.work["kind"] == Kind.COMPUTE)
         for index, layer in enumerate(timeline.regions(runs, source)):
             layer.phase = stages.names[stage[index]] if stage[index] >= 0 else None

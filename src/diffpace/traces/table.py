@@ -121,8 +121,8 @@ class Trace:
         return self.names[self.events["name"][row]]
 
 
-def spans_of(rows: Rows) -> Spans:
-    return union(rows["start"], rows["end"])
+def spans_of(rows: Rows, chosen: Mask | Ints | slice = slice(None)) -> Spans:
+    return union(rows["start"][chosen], rows["end"][chosen])
 
 
 def enclosing(ranges: Rows, thread: Rows, time: Ints) -> Ints:

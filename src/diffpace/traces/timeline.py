@@ -30,7 +30,7 @@ class Timeline:
 
     @cached_property
     def compute(self) -> Spans:
-        return spans_of(self.work[self.work["kind"] == Kind.COMPUTE])
+        return spans_of(self.work, self.work["kind"] == Kind.COMPUTE)
 
     @cached_property
     def on_axis(self) -> dict[str, Mask]:

@@ -135,7 +135,7 @@ def number_stages(ranks: list[RankTraining], complete: bool) -> None:
 def _optimizer_steps(timeline: Timeline, autograd: Autograd, passes: list[Pass]) -> list[Range]:
     """PyTorch marks its optimizers. Where nothing does, a step is the updates in place that follow a backward pass."""
     trace, ops = timeline.trace, autograd.top_ops
-    marked = spans_of(trace.events[trace.find(r"Optimizer\.step#")])
+    marked = spans_of(trace.events, trace.find(r"Optimizer\.step#"))
     if len(marked.start):
         return list(zip(marked.start.tolist(), marked.end.tolist(), strict=True))
     busy = union(*np.array([span for each in passes for span in (each.forward, *each.backward) if span]).T)
@@ -249,7 +249,7 @@ def _place(timeline: Timeline, passes: list[Pass], exchanges: list[Call], layout
 
 
 def _busy_us(timeline: Timeline, rows: Mask | None) -> float | None:
-    return None if rows is None else spans_of(timeline.work[rows]).length / 1000
+    return None if rows is None else spans_of(timeline.work, rows).length / 1000
 
 
 def _data_axis_us(timeline: Timeline, op: str) -> float | None:
