@@ -93,7 +93,7 @@ def denoiser(family, heads=4, **more):
 
 
 def inputs(family, rows=5, columns=5, text=7, batch=2, seed=0):
-    """The arguments of a denoiser call on rows x columns image tokens. Masked families get a different mask a sample."""
+    """A denoiser call on rows x columns image tokens. Where the family has a mask, each sample has its own."""
     generator = torch.Generator().manual_seed(seed)
 
     def noise(*shape):

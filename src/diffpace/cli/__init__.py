@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from diffpace.cli import bench, run, verify
+from diffpace.cli import analyze, bench, run, verify
 from diffpace.errors import CaseError, InputError
 
 app = App(
@@ -17,8 +17,10 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-for position, command in enumerate((run.run, bench.bench, verify.verify)):
-    app.command(command, sort_key=position)
+app.command(run.run, sort_key=0)
+app.command(bench.bench, sort_key=1)
+app.command(verify.verify, sort_key=2)
+app.command(analyze.analyze, sort_key=3)
 
 
 def run_command(arguments: list[str]) -> int:

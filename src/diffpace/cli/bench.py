@@ -4,6 +4,7 @@ from typing import Annotated
 from diffpace.cli.options import Baseline, Json, ModelName, Options, ProfileOptions, at_least, repeated
 from diffpace.errors import InputError
 from diffpace.plan import Plan
+from diffpace.runner import forking
 from diffpace.runner.request import DEFAULT_MODEL
 
 
@@ -47,6 +48,7 @@ def bench(
     request = (options or Options()).request(
         model, several_sizes=True, warmup=warmup, repeat=repeat, profiling=profiling
     )
+    forking.warm_up()
 
     from diffpace.report.bench import output_console, print_bench
     from diffpace.report.progress import Display

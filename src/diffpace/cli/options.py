@@ -100,7 +100,7 @@ class Options:
         batch = self.batch or len(self.prompt) or 1
         if batch < len(self.prompt):
             raise InputError(f"--batch {batch} would leave some of the {len(self.prompt)} prompts out. Raise it.")
-        sizes = list(dict.fromkeys(map(read_size, self.size))) or [(None, None)]
+        sizes: list[tuple[int | None, int | None]] = [*dict.fromkeys(map(read_size, self.size))] or [(None, None)]
         if len(sizes) > 1 and not several_sizes:
             raise InputError("This command takes one --size. diffpace bench takes several.")
         return Request(

@@ -2,6 +2,7 @@ from pathlib import Path
 
 from diffpace.cli.options import Json, ModelName, Options
 from diffpace.plan import Plan
+from diffpace.runner import forking
 from diffpace.runner.request import DEFAULT_MODEL
 
 
@@ -26,6 +27,7 @@ def run(
         The file to write; a batch is numbered. Default: in a new folder under runs/.
     """
     parsed, request = Plan.parse(plan), (options or Options()).request(model)
+    forking.warm_up()
 
     from diffpace.report.bench import output_console, print_run
     from diffpace.report.progress import Display

@@ -1,5 +1,6 @@
 from diffpace.cli.options import Baseline, Json, ModelName, Options
 from diffpace.plan import Plan
+from diffpace.runner import forking
 from diffpace.runner.request import DEFAULT_MODEL
 
 
@@ -22,6 +23,7 @@ def verify(
         The plan to check, ours or a peer's, such as engine=diffusers,ulysses=2.
     """
     parsed, request = Plan.parse(plan), (options or Options()).request(model)
+    forking.warm_up()
 
     from diffpace.report.bench import output_console
     from diffpace.report.progress import Display

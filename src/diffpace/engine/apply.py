@@ -12,7 +12,7 @@ from diffpace.engine.guards import forbid_whole_weight_methods
 from diffpace.engine.mesh import build_mesh, check_world, join_group_from_environment
 from diffpace.engine.parts import Parts, parts_of
 from diffpace.engine.runtime import Runtime, runtime_of
-from diffpace.engine.tokens import hook_tokens
+from diffpace.engine.tokens import TokenHooks
 from diffpace.errors import PlanError, PlanWarning
 from diffpace.plan import Plan
 
@@ -78,7 +78,7 @@ def _divide_denoisers(runtime: Runtime, plan: Plan) -> None:
             if plan.tuned:
                 tune_blocks(module, family)
             if runtime.shards.count > 1:
-                hook_tokens(module, family, runtime.shards)
+                seal.token_hooks = TokenHooks(module, family, runtime.shards)
             if plan.tp > 1:
                 seal.add_shares(tensor.divide_model(module, family, mesh.tp))
         if plan.fsdp > 1:  # last, since it spreads whatever tensor parallelism left on this rank

@@ -112,7 +112,7 @@ def _select(mask: Tensor, dim: int, spans: list[range]) -> Tensor:
 
 def replace_processors(model: nn.Module, family: Family, parallel: ParallelAttention) -> dict[str, tuple[Any, object]]:
     """Returns each attention module with its new processor, by path."""
-    installed = {}
+    installed: dict[str, tuple[Any, object]] = {}
     for kind in family.attention:
         attn: Any
         for path, attn in find(model, kind.module).items():

@@ -56,16 +56,17 @@ def _check_denoiser(model: Denoiser, plan: Plan) -> None:
         raise PlanError(
             f"{model.title} is quantized or already sharded, so fsdp cannot spread it. Use {replace(plan, fsdp=1)}."
         )
-    if not divides_blocks(plan):
+    if not divides_blocks(plan) and plan.fsdp == 1:
         return
     family, batch_plan = model.family, Plan(dp=plan.devices)
-    if family is None:
+    if family is None:  # fsdp too needs a family's word that no block's weights are used outside the block
         known = ", ".join(family.name for family in all_families() if family.presets)
         raise PlanError(
             f"No family describes {model.title}, so it takes {batch_plan} but not {plan}.\n"
             f"The families are {known}; diffpace.register adds one."
         )
-    _check_attention(model, family, batch_plan)
+    if divides_blocks(plan):
+        _check_attention(model, family, batch_plan)
     if plan.ulysses * plan.ring > 1:
         if not family.tokens and not family.attention_only:
             raise PlanError(f"The family {family.name} does not say where its tokens are cut. Use {batch_plan}.")

@@ -8,6 +8,7 @@ from torch import nn
 from diffpace.engine.check import check_no_rival
 from diffpace.engine.instances import override
 from diffpace.engine.parts import Denoiser
+from diffpace.engine.tokens import TokenHooks
 from diffpace.errors import PlanError
 
 _SAVE = "cannot be saved: this rank holds only a share of its weights. Save it before diffpace.apply."
@@ -40,6 +41,7 @@ class Seal:
 
     model: Denoiser
     processors: dict[str, tuple[Any, object]] = field(default_factory=dict)
+    token_hooks: TokenHooks | None = None
     _shares: list[tuple[str, nn.Module, str, nn.Module]] = field(default_factory=list)
 
     def add_shares(self, divided: dict[str, nn.Module]) -> None:
@@ -49,6 +51,8 @@ class Seal:
 
     def check(self, arguments: dict[str, Any]) -> None:
         check_no_rival(self.model)
+        if self.token_hooks:
+            self.token_hooks.follow_replacements()
         for name in self.model.family.unsupported if self.model.family else ():
             if arguments.get(name) is not None:
                 raise PlanError(f"{self.model.title} cannot take {name} on several devices. Use the plan single.")

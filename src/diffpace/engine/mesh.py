@@ -26,7 +26,7 @@ class Mesh:
     team: Axis
     """All the ranks that work on the same images: "world", or "replica" where each replica has images of its own."""
     fsdp: Axis
-    fsdp_mesh: DeviceMesh | None = None
+    fsdp_mesh: DeviceMesh | None
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -65,7 +65,8 @@ def join_group_from_environment() -> torch.device:
 def build_mesh(plan: Plan, *, own_images: bool) -> Mesh:
     """With `own_images` the caller deals images to the replicas, so the engine sees no dp axis."""
     if plan.devices == 1:
-        return Mesh(torch.device("cpu"), **{name: Axis(name) for name in (*AXES, "fsdp")}, team=Axis("world"))
+        alone = {name: Axis(name) for name in (*AXES, "fsdp")}
+        return Mesh(torch.device("cpu"), **alone, team=Axis("world"), fsdp_mesh=None)
     device = torch.device("cuda", torch.cuda.current_device()) if "nccl" in dist.get_backend() else torch.device("cpu")
 
     def mesh_of(**degrees: int) -> DeviceMesh:

@@ -28,7 +28,8 @@ def ring_attention(
             arriving()
         if tokens[source] and query.numel():
             block_bias = None if bias is None else bias.narrow(3, sum(tokens[:source]), tokens[source])
-            out, lse = attention_with_lse(query.transpose(1, 2), *block.transpose(2, 3), block_bias)
+            keys, values = block.transpose(2, 3)
+            out, lse = attention_with_lse(query.transpose(1, 2), keys, values, block_bias)
             total = _merge(total, out.float(), lse[..., None])
         if arriving:
             block = arriving()

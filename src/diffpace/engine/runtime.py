@@ -1,4 +1,4 @@
-"""What stays on a model after `apply`: it opens and closes generations, and takes each denoiser call through the plan."""
+"""What stays on a model after `apply`: it opens generations, and takes each denoiser call through the plan."""
 
 import warnings
 from collections.abc import Callable, Iterator

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -25,15 +24,22 @@ _SPANS = "diffpace_spans"
 def described_weights(model: nn.Module, family: Family) -> Iterator[tuple[str, Any, Weights, Heads]]:
     """Each described module's path, itself, its description, and the heads of the attention nearest to it."""
     attention = {path: attn for kind in family.attention for path, attn in find(model, kind.module).items()}
-    by_steps = {tuple(path.split(".")): attn for path, attn in attention.items()}
+    # Each module that holds an attention module, at any depth, stands for the first of them.
+    holders: dict[str, Any] = {}
+    for path, attn in attention.items():
+        for holder in _ancestry(path):
+            holders.setdefault(holder, attn)
     for kind in family.weights:
         for path, module in find(model, kind.module).items():
-            heads = (0, 0)
-            if isinstance(kind, NormAcrossHeads) or "heads" in getattr(kind, "parts", ()):
-                steps = tuple(path.split("."))
-                attn: Any = by_steps[max(by_steps, key=lambda other: len(commonprefix([steps, other])))]
-                heads = (attn.heads, attn.inner_dim // attn.heads)
+            nearest = next((holders[holder] for holder in _ancestry(path) if holder in holders), None)
+            heads = (0, 0) if nearest is None else (nearest.heads, nearest.inner_dim // nearest.heads)
             yield path, module, kind, heads
+
+
+def _ancestry(path: str) -> list[str]:
+    """The path itself, then its parent's, down to the model's."""
+    steps = path.split(".")
+    return [".".join(steps[:length]) for length in range(len(steps), -1, -1)]
 
 
 def check_divisible(path: str, module: Any, kind: Weights, heads: Heads) -> None:

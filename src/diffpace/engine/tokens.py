@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from diffpace.engine.generation import Call
 from diffpace.engine.instances import map_leaves, positional_names
@@ -92,17 +93,35 @@ class Shards:
             )
 
 
-def hook_tokens(model: nn.Module, family: Family, shards: Shards) -> None:
-    for where in family.tokens:
-        for path, module in find(model, where.module).items():
-            if isinstance(where, Gather):
-                module.register_forward_hook(partial(_gather_output, shards, where))
-            elif where.argument is None:
-                module.register_forward_hook(partial(_cut_output, shards, where, f"The output of {path}"))
-            else:
-                label = f"{path}.{where.argument}" if path else where.argument
-                hook = partial(_cut_argument, shards, where, label, positional_names(type(module).forward))
-                module.register_forward_pre_hook(hook, with_kwargs=True)
+class TokenHooks:
+    """The hooks that cut and gather. They follow their paths, since loading a LoRA wraps a layer in another."""
+
+    def __init__(self, model: nn.Module, family: Family, shards: Shards) -> None:
+        self._model, self._family, self._shards = model, family, shards
+        self._hooked: list[tuple[str, nn.Module, RemovableHandle]] = []
+        self._hook_all()
+
+    def follow_replacements(self) -> None:
+        if any(self._model.get_submodule(path) is not module for path, module, _ in self._hooked):
+            for _, _, handle in self._hooked:
+                handle.remove()
+            self._hook_all()
+
+    def _hook_all(self) -> None:
+        self._hooked = [
+            (path, module, self._hook(where, path, module))
+            for where in self._family.tokens
+            for path, module in find(self._model, where.module).items()
+        ]
+
+    def _hook(self, where: Cut | Gather, path: str, module: nn.Module) -> RemovableHandle:
+        if isinstance(where, Gather):
+            return module.register_forward_hook(partial(_gather_output, self._shards, where))
+        if where.argument is None:
+            return module.register_forward_hook(partial(_cut_output, self._shards, where, f"The output of {path}"))
+        label = f"{path}.{where.argument}" if path else where.argument
+        hook = partial(_cut_argument, self._shards, where, label, positional_names(type(module).forward))
+        return module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def _cut_all(shards: Shards, where: Cut, label: str, value: Any) -> Any:

@@ -95,11 +95,15 @@ class _Strips:
         groups = strip.unflatten(1, (norm.num_groups, -1))  # [batch, group, channel, rows, columns]
         variance, mean = torch.var_mean(groups.float(), dim=(2, 3, 4), correction=0)
         variances, means = self._axis.stack(torch.stack([variance, mean])).unbind(1)
-        weights = [len(rows) / self._latent_rows[-1].stop for rows in self._latent_rows]
-        mean = sum(weight * each for weight, each in zip(weights, means, strict=True))
-        spreads = variances + (means - mean).square()
-        variance = sum(weight * each for weight, each in zip(weights, spreads, strict=True))
+        rows = [len(each) for each in self._latent_rows]
+        mean = _weighted_mean(means, rows)
+        variance = _weighted_mean(variances + (means - mean).square(), rows)
         scale = torch.rsqrt(variance + norm.eps)[..., None] * norm.weight.view(norm.num_groups, -1)
         shift = norm.bias.view(norm.num_groups, -1) - mean[..., None] * scale
         scale, shift = (each.flatten(1)[..., None, None] for each in (scale, shift))
         return torch.addcmul(shift, strip, scale, out=strip.new_empty(strip.shape))
+
+
+def _weighted_mean(values: Tensor, weights: list[int]) -> Tensor:
+    """With the weights as plain numbers, since copying them to a GPU would make the host wait."""
+    return torch.stack([value * weight for value, weight in zip(values, weights, strict=True)]).sum(0) / sum(weights)

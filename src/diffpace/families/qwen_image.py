@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Any
 
+import diffusers
 import torch
 import torch.nn.functional as F
-import diffusers
 from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStreamAttnProcessor2_0
 from torch import Tensor
 

@@ -85,7 +85,7 @@ def _from_state(module: Any, state: dict[str, torch.Tensor], dtype: torch.dtype)
 def _from_makers_names(module: Any, state: dict[str, Any], dtype: torch.dtype, config: Path, file: str) -> nn.Module:
     mismatch = InputError(f"{file} is not a checkpoint of this pipeline's {type(module).__name__}. Check --denoiser.")
     try:
-        new = type(module).from_single_file(state, config=str(config), torch_dtype=dtype)
+        new = type(module).from_single_file(state, config=str(config), dtype=dtype)
     except Exception as error:  # each model's converter fails in a way of its own
         raise mismatch from error
     if any(weight.is_meta for weight in new.parameters()):
@@ -101,7 +101,7 @@ def open_controlnet(opened: Opened, name: str, dtype: torch.dtype, *, weights: b
     if name != RANDOM_CONTROLNET:
         with explained(name):
             if weights:
-                return cls.from_pretrained(name, torch_dtype=dtype, use_safetensors=True)
+                return cls.from_pretrained(name, dtype=dtype, use_safetensors=True)
             config = cls.load_config(name)
     else:
         accepted = inspect.signature(cls.__init__).parameters

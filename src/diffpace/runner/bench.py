@@ -41,9 +41,8 @@ def bench(
             references: dict[int, tuple[Case, np.ndarray]] = {}
             for row, plan in enumerate(rows):
                 is_baseline = compare and row == 0
-                for index, (job, outcome) in enumerate(
-                    session.outcomes("measure", plan, offload=offload and is_baseline)
-                ):
+                asked = Job(task="measure", request=request, plan=str(plan), offload=offload and is_baseline)
+                for index, (job, outcome) in enumerate(session.outcomes(asked)):
                     case, pictures = read_case(job, request.shapes[index], outcome, display)
                     case.baseline = is_baseline
                     if pictures is not None:

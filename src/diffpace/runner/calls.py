@@ -181,7 +181,7 @@ def _check_frames(pipeline: Any, frames: int | None) -> None:
 
 
 def _encoder_layers(pipeline: Any) -> dict[str, tuple[int, ...]]:
-    """FLUX.2 reads the hidden states of some layers. In an encoder with fewer, take those at the same relative depth."""
+    """FLUX.2 reads the hidden states of some layers. In a shallower encoder, take them at even intervals."""
     parameter = parameters_of(pipeline).get("text_encoder_out_layers")
     if parameter is None or pipeline.text_encoder is None:
         return {}

@@ -5,7 +5,6 @@ and the others follow its orders. Either way a crash, or a peer's patches, ends 
 """
 
 import logging
-import multiprocessing
 import os
 import signal
 import socket
@@ -23,7 +22,7 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, Std, start_processes
 
 from diffpace.plan import Plan
-from diffpace.runner import machine
+from diffpace.runner import forking
 from diffpace.runner.channel import Channel, Failure, Progress
 from diffpace.runner.request import Job
 
@@ -54,8 +53,8 @@ class Launcher:
                 self._stack.callback(self._dismiss_followers)
         else:
             listener = socket.create_server(("127.0.0.1", 0))  # left to itself, the store listens on every interface
-            self._address = listener.getsockname()
-            self._store = dist.TCPStore(*self._address, is_master=True, master_listen_fd=listener.detach())
+            host, port = self._address = listener.getsockname()
+            self._store = dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -144,7 +143,7 @@ class Launcher:
             args=dict.fromkeys(environments, (self._address, self._launches)),
             envs=environments,
             logs_specs=DefaultLogsSpecs(log_dir=str(self.scratch / f"logs-{self._launches}"), redirects=Std.ALL),
-            start_method=_start_method(),
+            start_method=forking.start_method(),
         )
         try:
             for number, handler in handlers.items():  # the workers watch their parent, so it may simply end
@@ -169,19 +168,6 @@ class Launcher:
         if result:
             channel.put(f"ended/{self.rank}", True)
         return result is not None
-
-
-def warm_up() -> None:
-    """On a CPU, workers are forked from one clean process that has done their imports, and so start at once."""
-    if _start_method() == "forkserver":
-        from multiprocessing import forkserver
-
-        multiprocessing.set_forkserver_preload(["diffpace.runner.worker"])
-        forkserver.ensure_running()
-
-
-def _start_method() -> str:
-    return "forkserver" if sys.platform == "linux" and not machine.gpus() else "spawn"  # CUDA does not survive a fork
 
 
 def _loopback_only(machines: int) -> dict[str, str]:

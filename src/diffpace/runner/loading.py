@@ -50,7 +50,7 @@ def load(job: Job, device: torch.device) -> Opened:
         peers.enable(pipeline, plan, device, uneven=job.uneven)
         install(pipeline, Plan())  # which changes no computation, but tells stages and steps
     _fill(opened, device)
-    if job.offload:
+    if job.offload and device.type != "cpu":  # on a CPU the weights are in host memory anyway
         pipeline.enable_sequential_cpu_offload(device=device)
     else:
         pipeline.to(device, silence_dtype_warnings=True)

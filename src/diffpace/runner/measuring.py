@@ -157,7 +157,8 @@ def _timed(generate: Callable[[], Any], rank: Rank, pipeline: Any) -> tuple[Any,
 
 def _profiled(generate: Callable[[], Any], rank: Rank, options: Profiling) -> tuple[str, bytes]:
     """The trace's name and content, since the ranks may share no file system."""
-    settings = msgspec.structs.asdict(options) | {"steps": range(*options.steps) if options.steps else None}
+    settings = msgspec.structs.asdict(options)
+    settings["steps"] = range(*options.steps) if options.steps else None
     with tempfile.TemporaryDirectory() as folder:
         with profile(folder, **settings) as path:
             _line_up(rank)

@@ -39,13 +39,13 @@ def why_not(plan: Plan, *, on_gpu: bool) -> str | None:
 
 @contextmanager
 def refusals(plan: Plan) -> Iterator[None]:
-    """Peers refuse with assertions and ValueErrors, some of them only in the first call."""
+    """Peers refuse with whichever error comes first, often only in a call. Lack of memory or of a rank is a failure."""
     try:
         yield
-    except (AssertionError, NotImplementedError, ValueError) as error:
-        if not is_peer(plan) or isinstance(error, InputError):
+    except (AssertionError, RuntimeError, ValueError) as error:
+        if not is_peer(plan) or isinstance(error, InputError | torch.OutOfMemoryError | torch.distributed.DistError):
             raise
-        raise PlanError(f"{plan.engine}: {' '.join(str(error).split()) or type(error).__name__}") from error
+        raise PlanError(f"{plan.engine} cannot run this: {' '.join(str(error).split()) or repr(error)}") from error
 
 
 def enable(target: Any, plan: Plan, device: torch.device, *, uneven: bool = False) -> None:

@@ -13,7 +13,7 @@ from diffpace.runner.launch import Launcher
 from diffpace.runner.loading import skeleton
 from diffpace.runner.profiling import check_activities
 from diffpace.runner.request import Request
-from diffpace.runner.sources import is_function
+from diffpace.runner.sources import check_function, is_function
 
 MAX_CPU_RANKS = 64
 
@@ -57,6 +57,7 @@ def check_request(request: Request, plans: list[Plan]) -> Findings:
     if request.profiling:
         check_activities(request.profiling.activities)
     if is_function(request.model):
+        check_function(request.model)
         return Findings()
 
     opened = skeleton(request)

@@ -1,4 +1,4 @@
-"""A worker's side of `verify`: one generation, with a sketch of each denoiser's inputs, blocks and output at each step."""
+"""A worker's side of `verify`: one generation, with sketches of each step's inputs, blocks and outputs."""
 
 import pickle
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from diffusers.models import embeddings
+from msgspec import Struct
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -120,8 +122,37 @@ class NoiseInFp32(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def record_job(job: Job, rank: Rank) -> Iterator[list[str]]:
-    """Leaves the recording in the job's folder, and yields the warnings."""
+class Notes(Struct):
+    warnings: list[str]
+    timesteps: list[list[float]]
+
+
+class Timesteps:
+    """Notes the values that go into sinusoidal embeddings, or replaces them by the nearest of another run's.
+
+    In bf16, FLUX embeds a guidance of 3500 as 3504, whose fast sinusoids are quite different. Every plan shares that
+    error, so counting it as rounding noise would hide faults of that size.
+    """
+
+    def __init__(self, runtime: Runtime, given: list[list[float]] | None) -> None:
+        self.seen: list[tuple[int, float]] = []
+        self._runtime, self._given = runtime, given or []
+        for model in runtime.parts.denoisers:
+            for module in model.module.modules():
+                if isinstance(module, embeddings.Timesteps):
+                    module.register_forward_pre_hook(self._embed)
+
+    def _embed(self, _: Any, args: tuple[Tensor, ...]) -> Tensor | None:
+        step = self._runtime.generation.step
+        self.seen += [(step, value) for value in args[0].float().unique().tolist()]
+        if step >= len(self._given) or not self._given[step]:
+            return None
+        values = torch.tensor(self._given[step], device=args[0].device)
+        return values[(args[0][:, None] - values).abs().argmin(1)]
+
+
+def record_job(job: Job, rank: Rank) -> Iterator[Notes]:
+    """Leaves the recording in the job's folder."""
     request, plan, shape = job.request, Plan.parse(job.plan), job.request.shapes[0]
     rank.tell("loading")
     opened = load(job, rank.device)
@@ -130,6 +161,7 @@ def record_job(job: Job, rank: Rank) -> Iterator[list[str]]:
     runtime = runtime_of(opened.pipeline)
     assert runtime is not None
     recorder = Recorder(runtime, blocks=not peers.is_peer(plan))  # how a peer lays out its shards is its own business
+    timesteps = Timesteps(runtime, job.timesteps)
     torch.manual_seed(request.inputs.seed)
     progress = RunProgress(rank, "recording", 0, 1, shape.steps or default_steps(opened))
     with peers.refusals(plan), observe(progress), NoiseInFp32():
@@ -139,7 +171,9 @@ def record_job(job: Job, rank: Rank) -> Iterator[list[str]]:
     if rank.index == 0:
         Path(job.folder).mkdir(parents=True)
         Path(job.folder, "recording").write_bytes(pickle.dumps(assemble(by_rank)))
-    yield rank.warnings
+    seen = {pair for each in rank.collect(timesteps.seen) for pair in each}
+    steps = range(max((step for step, _ in seen), default=-1) + 1)
+    yield Notes(rank.warnings, [[value for at, value in seen if at == step] for step in steps])
 
 
 def read_recording(job: Job) -> Recording:

@@ -57,6 +57,8 @@ class Job(Struct, frozen=True, kw_only=True):
     offload: bool = False
     uneven: bool = False
     """Turn on a peer's slower mode for tokens and heads that the ranks do not divide."""
+    timesteps: list[list[float]] | None = None
+    """For each step, the values that a 16-bit run embedded. An fp32 run that is given them embeds the same."""
     folder: str = ""
     """Where the first rank leaves files for the command, which runs beside it."""
 

@@ -8,7 +8,7 @@ from diffpace.results import files
 from diffpace.results.schema import Result
 from diffpace.runner import machine
 from diffpace.runner.bench import read_case
-from diffpace.runner.request import Request
+from diffpace.runner.request import Job, Request
 from diffpace.runner.session import lead
 
 
@@ -23,7 +23,7 @@ def run(request: Request, plan: Plan, out: Path | None, display: Display) -> Res
                 files.check_picture_file(path, video=session.findings.makes_video or shape.frames is not None)
             files.make_folder(out.parent)
         session.fetch_weights()
-        [(job, outcome)] = session.outcomes("measure", plan)
+        [(job, outcome)] = session.outcomes(Job(task="measure", request=request, plan=str(plan)))
         case, pictures = read_case(job, shape, outcome, display)
         if pictures is not None and case.status == "ok":
             paths = files.numbered(out or files.dated_folder() / "image.png", len(pictures))

@@ -2,9 +2,11 @@
 
 import difflib
 import json
+import logging
 import re
 import runpy
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,8 +16,10 @@ from typing import Any
 
 import diffusers
 import torch
+import transformers
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 from safetensors import SafetensorError
 from torch import nn
 
@@ -36,6 +40,20 @@ class Opened:
     sources: dict[nn.Module, Source] = field(default_factory=dict)
     """The hollow modules, each with what fills it."""
     call: Mapping[str, Any] = field(default_factory=dict)
+
+
+def quieten_libraries() -> None:
+    """Loading shows on the command's own bar. Only a download of weights keeps the Hub's."""
+    diffusers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.disable_progress_bar()
+    enable_progress_bars()  # transformers turned the Hub's off too
+    logging.getLogger("diffusers.models.modeling_utils").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", category=FutureWarning, module="diffusers")  # of its own use of old names
+
+
+def check_function(model: Model) -> None:
+    if (function := _FUNCTION.fullmatch(model.name)) and not Path(function[1]).is_file():
+        raise InputError(f"There is no file {function[1]}.")
 
 
 def is_function(model: Model) -> bool:
@@ -66,7 +84,11 @@ def locate(model: Model, *, weights: bool) -> Path:
                 options = {"revision": model.revision, "variant": model.variant, "use_safetensors": True}
                 folder = Path(diffusers.DiffusionPipeline.download(model.name, **options))
             else:
-                folder = Path(snapshot_download(model.name, revision=model.revision, allow_patterns=_SMALL_FILES))
+                disable_progress_bars()
+                try:
+                    folder = Path(snapshot_download(model.name, revision=model.revision, allow_patterns=_SMALL_FILES))
+                finally:
+                    enable_progress_bars()
     if not (folder / "model_index.json").is_file():
         raise InputError(
             f"{model.name} has no model_index.json. Give a diffusers pipeline, as save_pretrained writes it."
@@ -129,8 +151,6 @@ def _open_preset(name: str, dtype: torch.dtype) -> Opened:
 
 
 def _call_function(file: Path, name: str, dtype: torch.dtype) -> Any:
-    if not file.is_file():
-        raise InputError(f"There is no file {file}.")
     sys.path.insert(0, str(file.resolve().parent))  # as when Python runs the file
     function = runpy.run_path(str(file), run_name=file.stem).get(name)
     if not callable(function):
@@ -166,7 +186,7 @@ def _open_folder(
             and (source := checkpoint_source(module, home, variant))
         ):
             given[name], sources[module] = module, source
-    options = {"torch_dtype": dtype, "variant": variant if keep_hollow else None, "use_safetensors": True}
+    options = {"dtype": dtype, "variant": variant if keep_hollow else None, "use_safetensors": True}
     return Opened(diffusers.DiffusionPipeline.from_pretrained(folder, **options, **given), sources)
 
 
@@ -195,4 +215,5 @@ def _model_class(entry: Any) -> type | None:
         else getattr(diffusers.pipelines, library, None)
     )
     cls = getattr(home, name, None)
+    getattr(cls, "from_pretrained", None)  # the stand-in for a class whose package is missing raises ImportError here
     return cls if isinstance(cls, type) and issubclass(cls, nn.Module) else None

@@ -1,5 +1,7 @@
 """`verify`: the baseline and a plan from the same noise, and the first place where they part."""
 
+from typing import Any
+
 import msgspec
 
 from diffpace.errors import CaseError, InputError
@@ -8,7 +10,8 @@ from diffpace.report.progress import Display
 from diffpace.results.schema import Verdict
 from diffpace.results.sketches import Recording, agrees, compare_recordings
 from diffpace.runner.channel import Failure
-from diffpace.runner.request import Request
+from diffpace.runner.recording import Notes, read_recording
+from diffpace.runner.request import Dtype, Job, Request
 from diffpace.runner.session import Session, baseline_plan, is_offloaded, lead
 
 
@@ -19,10 +22,12 @@ def verify(request: Request, plan: Plan, display: Display, *, baseline: str | No
         if session is None:
             return None
         session.fetch_weights()
-        dtype = str(session.request.dtype)
-        found, warnings = _record(session, plan, dtype, offload=False)
-        expected, _ = _record(session, reference, dtype, offload=offload)
-        in_fp32 = None if dtype == "fp32" else _record(session, reference, "fp32", offload=offload)[0]
+        dtype = session.request.dtype or "fp32"
+        found, notes = _record(session, plan, dtype)
+        expected, rounded = _record(session, reference, dtype, offload=offload)
+        in_fp32 = None
+        if dtype != "fp32":
+            in_fp32, _ = _record(session, reference, "fp32", offload=offload, timesteps=rounded.timesteps)
 
     # A peer's blocks are not recorded, on whichever side it is.
     if not {plan.engine, reference.engine} <= {"diffpace", "stock"}:
@@ -41,18 +46,17 @@ def verify(request: Request, plan: Plan, display: Display, *, baseline: str | No
         ),
         steps=len({each.step for each in differences} - {None}),
         compared=len(differences),
-        warnings=warnings,
+        warnings=notes.warnings,
     )
 
 
-def _record(session: Session, plan: Plan, dtype: str, *, offload: bool) -> tuple[Recording, list[str]]:
-    from diffpace.runner.recording import read_recording
-
-    [(job, outcome)] = session.outcomes("record", plan, offload=offload, dtype=dtype)
+def _record(session: Session, plan: Plan, dtype: Dtype, **options: Any) -> tuple[Recording, Notes]:
+    request = msgspec.structs.replace(session.request, dtype=dtype)
+    [(job, outcome)] = session.outcomes(Job(task="record", request=request, plan=str(plan), **options))
     if isinstance(outcome, Failure):
         if outcome.kind == "refused":
             raise InputError(outcome.message)
         session.display.log(outcome.details)
         hint = "\nIf it does not fit on one device, add --baseline offload." if plan.engine == "stock" else ""
         raise CaseError(f"{plan} did not finish in {dtype}. {outcome.message}{hint}")
-    return read_recording(job), msgspec.json.decode(outcome, type=list[str])
+    return read_recording(job), msgspec.json.decode(outcome, type=Notes)

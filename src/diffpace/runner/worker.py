@@ -1,6 +1,5 @@
 """One rank of one job."""
 
-import logging
 import multiprocessing
 import os
 import threading
@@ -18,6 +17,7 @@ from diffpace.runner.measuring import measure_job
 from diffpace.runner.rank import Rank
 from diffpace.runner.recording import record_job
 from diffpace.runner.request import Job
+from diffpace.runner.sources import quieten_libraries
 
 _TASKS = {"measure": measure_job, "record": record_job}
 
@@ -35,8 +35,8 @@ def work(address: tuple[str, int], launch: int) -> None:
         dist.destroy_process_group()
     except Exception as error:
         channel.report_failure(_failure_of(error))
-        channel.failure()  # a round trip, so that the report is there before the process is gone
-        os._exit(1)  # a clean exit would wait for collectives that the other ranks never enter
+        # The command ends the workers. Leaving now would make the other ranks fail too, and hide the cause.
+        threading.Event().wait()
 
 
 def _join(job: Job, channel: Channel) -> Rank:
@@ -54,9 +54,7 @@ def _join(job: Job, channel: Channel) -> Rank:
     )
     rank = Rank(dist.get_rank(), device, channel)
     _collect_plan_warnings(rank.warnings)
-    for library in ("diffusers", "transformers"):  # loading shows on the command's own bar
-        __import__(library).utils.logging.disable_progress_bar()
-    logging.getLogger("diffusers.models.modeling_utils").setLevel(logging.ERROR)
+    quieten_libraries()
     return rank
 
 

@@ -1,0 +1,20 @@
+"""How workers are started. Imports no torch, so that the workers' imports can run beside the command's own."""
+
+import multiprocessing
+import sys
+from pathlib import Path
+
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+def start_method() -> str:
+    """Without GPUs, workers are forked from one clean process that has done their imports. CUDA survives no fork."""
+    return "forkserver" if sys.platform == "linux" and not any(map(Path.exists, map(Path, _GPU_DRIVERS))) else "spawn"
+
+
+def warm_up() -> None:
+    if start_method() == "forkserver":
+        from multiprocessing import forkserver
+
+        multiprocessing.set_forkserver_preload(["diffpace.runner.worker"])
+        forkserver.ensure_running()
