@@ -6,13 +6,18 @@ import pytest
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
-def pytest_collection_modifyitems(items):
-    needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
-    if needing_gpu:
+def pytest_configure(config):
+    """`pytest -m gpu` runs the tests that need GPUs. All the others run on gloo, whatever the machine has."""
+    if config.getoption("markexpr") != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
         import torch
 
-        for item in needing_gpu:
-            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"))
+        if torch.cuda.device_count() < (needed := marker.args[0] if marker.args else 1):
+            pytest.skip(f"needs {needed} GPU(s) and pytest -m gpu")
 
 
 @pytest.fixture(scope="session")

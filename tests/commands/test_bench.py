@@ -25,6 +25,7 @@ def test_the_main_job(diffpace):
     outcome = diffpace(*command.split())
     assert outcome.status == 0
     assert all(word in outcome.out for word in ("random weights", "80x48, 2 steps", "stock", "ulysses=2", "Speed-up"))
+    assert outcome.out.count("In the profile of") == 4
     result = json.loads(Path("first/result.json").read_text())
     assert (result["format"], result["model"]["random_weights"]) == (1, True)
     assert {"torch", "diffusers", "diffpace"} <= set(result["environment"]["versions"])
@@ -140,13 +141,14 @@ def test_peers_are_rows_and_what_they_lack_is_refused(bench):
     assert all(case["error"] if case["status"] == "refused" else case["quality"]["psnr"] > 80 for case in cases)
 
 
-def test_a_peer_gets_its_mode_for_uneven_shapes(bench):
-    options = ["--size", 48, "--size", 32, "--arg", "max_sequence_length=12"]
-    _, heads, _, tokens = bench("--plan", "engine=diffusers,ulysses=3", *options)
-    assert (heads["status"], tokens["status"]) == ("refused", "refused")
-    _, peer = bench("--plan", "engine=cache-dit,ulysses=2", "--size", 48)
-    assert peer["status"] == "ok"
-    assert "uneven" in peer["warnings"][0]
+def test_a_peer_gets_its_mode_for_uneven_shapes(bench, function_model):
+    model = function_model(
+        "cls, config = type(pipe.transformer), pipe.transformer.config",
+        "pipe.transformer = models.redrawn(cls.from_config(config, num_attention_heads=3))",
+    )
+    _, heads, _, tokens = bench(model, "--plan", "engine=diffusers,ulysses=2", "--size", 32, "--size", 48)
+    assert (heads["status"], tokens["status"]) == ("ok", "refused")  # that mode gathers unequal sizes; gloo cannot
+    assert "uneven" in heads["warnings"][0]
 
 
 def test_warnings_reach_the_result(diffpace):

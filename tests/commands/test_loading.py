@@ -123,6 +123,25 @@ def test_a_single_file_denoiser_with_a_trailing_scheduler(bench, saved, tmp_path
     assert bench(saved("sdxl"), "--plan", "tp=2", *options)[1]["quality"]["relative_error"] < 1e-4
 
 
+def test_a_single_file_denoiser_in_its_makers_names(tmp_path):
+    state = {name: value * 0.9 for name, value in models.pipeline("wan")[0].transformer.state_dict().items()}
+    theirs = {
+        "condition_embedder.time_embedder.linear_1": "time_embedding.0",
+        "condition_embedder.time_proj": "time_projection.1",
+        "attn1.to_q": "self_attn.q",
+        "attn2.to_out.0": "cross_attn.o",
+        "proj_out": "head.head",
+    }
+    stored = dict(state)
+    for ours, makers in theirs.items():
+        stored = {name.replace(ours, makers): value for name, value in stored.items()}
+    swap = {"norm2": "norm3", "norm3": "norm2"}
+    stored = {".".join(swap.get(step, step) for step in name.split(".")): value for name, value in stored.items()}
+    save_file(stored, file := tmp_path / "wan.safetensors")
+    found = loaded("random:wan-tiny", denoiser=str(file)).transformer.state_dict()
+    assert all(torch.equal(found[name], value) for name, value in state.items())
+
+
 def test_a_variant(on_ranks, tmp_path):
     pipe = models.pipeline("flux", torch.float16)[0]
     pipe.save_pretrained(tmp_path, variant="fp16", max_shard_size="300KB")

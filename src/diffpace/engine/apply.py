@@ -3,6 +3,7 @@
 import warnings
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from diffpace.engine import agreement, encoder, fsdp, tensor, vae
@@ -54,11 +55,8 @@ def install(target: Any, plan: Plan, *, own_images: bool = False) -> Runtime:
     for remark in remarks:
         warnings.warn(remark, PlanWarning, stacklevel=3)
 
-    if plan.devices > 1 and not dist.is_initialized():
-        device = join_group_from_environment()
-        # Before there was a group, "cuda" meant the first GPU on every rank.
-        if any(weight.is_cuda for model in parts.denoisers for weight in model.module.parameters()):
-            target.to(device)
+    if plan.devices > 1:
+        _take_device(target, parts)
     runtime = Runtime(parts, build_mesh(plan, own_images=own_images))
     _divide_denoisers(runtime, plan)
     _divide_the_rest(runtime, parts, plan)
@@ -66,6 +64,19 @@ def install(target: Any, plan: Plan, *, own_images: bool = False) -> Runtime:
     if parts.pipeline is None:
         agreement.share_default_generators(runtime.mesh)
     return runtime
+
+
+def _take_device(target: Any, parts: Parts) -> None:
+    """NCCL works on the current GPU, so that must be where the model is, and each rank's own."""
+    gpu = next(
+        (weight.device for model in parts.denoisers for weight in model.module.parameters() if weight.is_cuda), None
+    )
+    if not dist.is_initialized():
+        device = join_group_from_environment()
+        if gpu is not None:  # until now "cuda" meant the first GPU on every rank
+            target.to(device)
+    elif gpu is not None:
+        torch.cuda.set_device(gpu)
 
 
 def _divide_denoisers(runtime: Runtime, plan: Plan) -> None:

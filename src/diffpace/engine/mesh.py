@@ -67,7 +67,11 @@ def build_mesh(plan: Plan, *, own_images: bool) -> Mesh:
     if plan.devices == 1:
         alone = {name: Axis(name) for name in (*AXES, "fsdp")}
         return Mesh(torch.device("cpu"), **alone, team=Axis("world"), fsdp_mesh=None)
-    device = torch.device("cuda", torch.cuda.current_device()) if "nccl" in dist.get_backend() else torch.device("cpu")
+    device = (
+        torch.device("cuda", torch.cuda.current_device())
+        if "nccl" in dist.get_backend_config()
+        else torch.device("cpu")
+    )
 
     def mesh_of(**degrees: int) -> DeviceMesh:
         return _device_mesh(dist.group.WORLD, device.type, tuple((n, d) for n, d in degrees.items() if d > 1))

@@ -1,5 +1,6 @@
 """The results of `bench` and `run` in a terminal."""
 
+import shlex
 import sys
 from itertools import groupby
 from pathlib import Path
@@ -9,8 +10,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from diffpace.errors import InputError
+from diffpace.report.analysis import print_findings
 from diffpace.results.schema import Case, Model, Result
+from diffpace.traces import analyze
 
+_FINDINGS = 2
 _STATUS_STYLES = {"refused": "yellow", "failed": "red", "timeout": "red"}
 
 
@@ -35,10 +40,13 @@ def print_bench(console: Console, result: Result, folder: Path) -> None:
         console.print(f"\n{_describe_size(next((case for case in cases if case.seconds), cases[0]))}")
         _print_tables(console, cases)
         print_notes(console, cases)
+        for case in [case for case in cases if not case.baseline] or cases:
+            if case.traces:
+                _print_profile(console, case, folder)
     for warning in result.warnings:
         console.print(f"\nWarning: {warning}", style="yellow", soft_wrap=True)
     has_traces = any(case.traces for case in result.cases)
-    console.print(f"\nresult.json, images{' and traces' if has_traces else ''}: {folder}", soft_wrap=True)
+    console.print(f"\nresult.json{', images and traces' if has_traces else ' and images'}: {folder}", soft_wrap=True)
 
 
 def print_run(console: Console, result: Result) -> None:
@@ -60,6 +68,17 @@ def print_notes(console: Console, cases: list[Case]) -> None:
             console.print(f"{case.plan} {case.status}: {case.error}", style=_STATUS_STYLES[case.status], soft_wrap=True)
         for warning in case.warnings:
             console.print(f"{case.plan}: {warning}", style="yellow", soft_wrap=True)
+
+
+def _print_profile(console: Console, case: Case, folder: Path) -> None:
+    traces = (folder / case.traces[0]).parent
+    console.print(
+        f"\nIn the profile of {case.plan} (for more: diffpace analyze {shlex.quote(str(traces))})", soft_wrap=True
+    )
+    try:
+        print_findings(console, analyze(traces).findings, _FINDINGS)
+    except InputError as error:  # the timings stand all the same
+        console.print(str(error), style="yellow", soft_wrap=True)
 
 
 def _by_size(cases: list[Case]) -> list[list[Case]]:

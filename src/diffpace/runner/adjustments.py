@@ -20,7 +20,7 @@ from diffpace.runner.weights import hollow, random_source, settle
 
 RANDOM_CONTROLNET = "random"
 
-_CONTROLNETS = {
+CONTROLNETS = {
     "UNet2DConditionModel": "ControlNetModel",
     "FluxTransformer2DModel": "FluxControlNetModel",
     "SD3Transformer2DModel": "SD3ControlNetModel",
@@ -95,9 +95,9 @@ def _from_makers_names(module: Any, state: dict[str, Any], dtype: torch.dtype, c
 
 def open_controlnet(opened: Opened, name: str, dtype: torch.dtype, *, weights: bool) -> nn.Module:
     denoiser: Any = parts_of(opened.pipeline).denoisers[0].module
-    if type(denoiser).__name__ not in _CONTROLNETS:
+    if type(denoiser).__name__ not in CONTROLNETS:
         raise InputError(f"--controlnet is for the UNets, FLUX.1 and SD3, not for {type(denoiser).__name__}.")
-    cls = getattr(diffusers, _CONTROLNETS[type(denoiser).__name__])
+    cls = getattr(diffusers, CONTROLNETS[type(denoiser).__name__])
     if name != RANDOM_CONTROLNET:
         with explained(name):
             if weights:

@@ -1,6 +1,7 @@
 """How workers are started. Imports no torch, so that the workers' imports can run beside the command's own."""
 
 import multiprocessing
+import os
 import sys
 from pathlib import Path
 
@@ -9,7 +10,8 @@ _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 def start_method() -> str:
     """Without GPUs, workers are forked from one clean process that has done their imports. CUDA survives no fork."""
-    return "forkserver" if sys.platform == "linux" and not any(map(Path.exists, map(Path, _GPU_DRIVERS))) else "spawn"
+    has_gpus = os.environ.get("CUDA_VISIBLE_DEVICES") != "" and any(Path(driver).exists() for driver in _GPU_DRIVERS)
+    return "forkserver" if sys.platform == "linux" and not has_gpus else "spawn"
 
 
 def warm_up() -> None:

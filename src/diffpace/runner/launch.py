@@ -40,6 +40,7 @@ class Launcher:
         self.rank, self.world = 0, 0
         self.local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._launches = 0
+        self._logged: set[str] = set()  # a library's warning comes again with every run
         self._stack = ExitStack()
 
     def __enter__(self) -> "Launcher":
@@ -83,7 +84,10 @@ class Launcher:
                     reports += 1
                     yield report
                     started = time.monotonic()
-                on_log("".join(line for line in log.readlines() if not line.startswith(_PROFILER_CHATTER)))
+                for line in log.readlines():
+                    if line not in self._logged and not line.startswith(_PROFILER_CHATTER):
+                        self._logged.add(line)
+                        on_log(line)
                 if progress := channel.progress():
                     on_progress(progress)
                 if not (ended or failure) and timeout and time.monotonic() - started > timeout:

@@ -49,8 +49,9 @@ def load(job: Job, device: torch.device) -> Opened:
     else:
         peers.enable(pipeline, plan, device, uneven=job.uneven)
         install(pipeline, Plan())  # which changes no computation, but tells stages and steps
-    _fill(opened, device)
-    if job.offload and device.type != "cpu":  # on a CPU the weights are in host memory anyway
+    offloads = job.offload and device.type != "cpu"  # on a CPU the weights are in host memory anyway
+    _fill(opened, torch.device("cpu") if offloads else device)
+    if offloads:
         pipeline.enable_sequential_cpu_offload(device=device)
     else:
         pipeline.to(device, silence_dtype_warnings=True)

@@ -1,0 +1,102 @@
+"""What a rank holds under tp and fsdp: of the full-size transformers, and at its peak while loading a 4 GB checkpoint.
+
+    python benchmarks/memory.py
+
+Needs Linux, 5 GB of disk for a while, and 10 GB of memory.
+"""
+
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+
+import diffusers
+import torch
+import torch.distributed as dist
+
+import diffpace
+from diffpace.results.schema import Inputs, Model
+from diffpace.runner import memory, weights
+from diffpace.runner.loading import load
+from diffpace.runner.request import Job, Request, Shape
+from diffpace.runner.sources import open_pipeline, quieten_libraries
+
+CPU = torch.device("cpu")
+TRANSFORMERS = (
+    "flux.1-dev",
+    "flux.2-dev",
+    "sd3-medium",
+    "sd3.5-large",
+    "pixart-xl",
+    "wan2.1-1.3b",
+    "wan2.1-14b",
+    "qwen-image",
+)
+
+
+def job(model, plan):
+    request = Request(model=Model(name=model), inputs=Inputs(), shapes=[Shape()], dtype="bf16")
+    return Job(task="measure", request=request, plan=plan)
+
+
+def shares_on_meta():
+    shares = {}
+    for name in TRANSFORMERS:
+        model = open_pipeline(Model(name=f"random:{name}"), torch.bfloat16, None).pipeline.transformer
+        whole = memory.parameter_bytes(model)
+        shares[name] = memory.parameter_bytes(diffpace.apply(model, "tp=2")) / whole
+    return shares
+
+
+def write_checkpoint(folder):
+    """FLUX.1's transformer at its real width with 4 + 5 blocks, beside tiny encoders and a tiny VAE."""
+    pipe = load(job("random:flux-tiny", "single"), CPU).pipeline
+    with weights.hollow(torch.bfloat16):
+        model = diffusers.FluxTransformer2DModel(num_layers=4, num_single_layers=5, joint_attention_dim=64)
+    weights.fill(model, weights.random_source(model, "transformer"), CPU)
+    diffusers.FluxPipeline(**pipe.components | {"transformer": model}).save_pretrained(folder)
+    return memory.parameter_bytes(model)
+
+
+def peak_of_loading(folder, plan):
+    """The whole process's. Every weight is read once, since stock only maps the file until a weight is used."""
+    memory.reset_peak(CPU)
+    for weight in load(job(folder, plan), CPU).pipeline.transformer.parameters():
+        (weight.to_local() if hasattr(weight, "to_local") else weight).view(torch.int16).max()
+    return memory.peak_bytes(CPU)
+
+
+def as_rank(rank, ranks, store_file, function, *args):
+    quieten_libraries()
+    dist.init_process_group("gloo", store=dist.FileStore(store_file, ranks), rank=rank, world_size=ranks)
+    result = function(*args)
+    dist.barrier()
+    return result
+
+
+def on_fresh_ranks(ranks, function, *args):
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, mp_context=context) as pool:
+        futures = [pool.submit(as_rank, rank, ranks, f"{folder}/store", function, *args) for rank in range(ranks)]
+        return [future.result() for future in futures]
+
+
+def main():
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "TRANSFORMERS_VERBOSITY": "error"}
+    by_rank = on_fresh_ranks(2, shares_on_meta)
+    print("| Transformer | Largest rank's share under `tp=2` |\n| --- | --- |")
+    for name in TRANSFORMERS:
+        print(f"| {name} | {max(shares[name] for shares in by_rank):.1%} |")
+
+    with tempfile.TemporaryDirectory() as folder:
+        [size] = on_fresh_ranks(1, write_checkpoint, folder)
+        print(f"\n| Loading {size / 1e9:.1f} GB | Largest rank's peak | Of a whole load's |\n| --- | --- | --- |")
+        whole = None
+        for plan in ("engine=stock", "tp=2", "dp=2,fsdp=2", "tp=4"):
+            peak = max(on_fresh_ranks(diffpace.Plan.parse(plan).devices, peak_of_loading, folder, plan))
+            whole = whole or peak
+            print(f"| `{plan}` | {peak / 1e9:.2f} GB | {peak / whole:.0%} |")
+
+
+if __name__ == "__main__":
+    main()

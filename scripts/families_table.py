@@ -1,0 +1,49 @@
+"""Rewrite the table in docs/families.md from what the engine's own check accepts.
+
+python scripts/families_table.py
+"""
+
+import re
+from pathlib import Path
+
+import torch
+
+from diffpace import Plan, PlanError
+from diffpace.engine.check import check_plan
+from diffpace.engine.parts import parts_of
+from diffpace.families import all_families
+from diffpace.results.schema import Model
+from diffpace.runner.adjustments import CONTROLNETS
+from diffpace.runner.sources import open_pipeline
+
+PAGE = Path(__file__).parents[1] / "docs" / "families.md"
+TECHNIQUES = {
+    **{axis: f"{axis}=2" for axis in ("dp", "cfg", "tp", "ulysses", "ring")},
+    "fsdp": "dp=2,fsdp=2",
+    "encoder": "dp=2,encoder=split",
+    "vae": "dp=2,vae=split",
+}
+
+
+def cell(parts, plan):
+    try:
+        return "attention only" if check_plan(parts, Plan.parse(plan)) else "yes"
+    except PlanError:
+        return "no"
+
+
+def table():
+    rows = [["Family", *(f"`{name}`" for name in TECHNIQUES), "ControlNet", "Presets (`random:`)"]]
+    rows.append(["---"] * len(rows[0]))
+    for family in all_families():
+        if family.presets:
+            tiny = next(name for name in family.presets if name.endswith("-tiny"))
+            parts = parts_of(open_pipeline(Model(name=f"random:{tiny}"), torch.float32, None).pipeline)
+            controlnet = "yes" if family.model.__name__ in CONTROLNETS else "no"
+            presets = " ".join(f"`{name}`" for name in family.presets)
+            rows.append([family.name, *(cell(parts, plan) for plan in TECHNIQUES.values()), controlnet, presets])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(re.sub(r"(?m)^\| Family .*\n(\|.*\n)*", lambda _: table(), PAGE.read_text(), count=1))
