@@ -178,6 +178,12 @@ def test_on_a_cpu_calls_in_flight_together_wait_once_and_hide_behind_compute(tmp
     ]
 
 
+def test_on_a_cpu_a_launch_that_outlasts_its_work_is_not_waiting(tmp_path):
+    early = [op("c10d::allreduce_", 0, 5), annotation("gloo:all_reduce", 2, 98, tid=200)]
+    late = [op("c10d::allreduce_", 90, 500), annotation("gloo:all_reduce", 92, 8, tid=200)]
+    assert [rank.wait_us for rank in analyze(write_ranks(tmp_path, [early, late])).ranks] == [90, 0]
+
+
 def test_on_a_cpu_blocking_inside_an_operator_is_not_compute(tmp_path):
     events = [
         op("_AllReduce", 0, 1000),

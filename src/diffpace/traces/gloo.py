@@ -52,7 +52,8 @@ def gloo_calls(trace: Trace, ops: Mask) -> tuple[list[Call], list[Piece]]:
         """The call that the event in row ``opening`` begins, and that the given launches make up."""
         _, _, caller, begin, end, *_ = events[opening].tolist()
         rows = [row for place in places for row in work_of[place]]
-        call = Call(op_of(trace.name_of(opening)), begin, begin, int(events["end"][rows].max(initial=end)))
+        # The work decides when the call ends: a caller that loses its core can return from the launch later still.
+        call = Call(op_of(trace.name_of(opening)), begin, begin, int(events["end"][rows].max()) if rows else end)
         if places:
             apply_operator(call, trace.name_of(launches[places[0]]), trace.details.get(launches[places[0]], {}))
         _add_sizes(call, trace, rows)
