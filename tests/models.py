@@ -1,11 +1,11 @@
 """Small real models with every parameter redrawn, since gates that start at zero would hide errors."""
 
 import diffusers
-import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from diffpace.results.schema import Model
+from diffpace.runner.calls import pictures_of
 from diffpace.runner.sources import open_pipeline
 from diffpace.runner.weights import fill, random_source
 
@@ -28,7 +28,7 @@ def pipeline(family, dtype=torch.float32):
     opened.pipeline.set_progress_bar_config(disable=True)
     call = {**opened.call, "num_inference_steps": 2, "output_type": "np"}
     if family == "ddpm":
-        return opened.pipeline, call
+        return opened.pipeline, call | {"output_type": "pt"}
     call |= {"prompt": "a red fox", "height": 80, "width": 48}
     if family == "flux2":
         call["text_encoder_out_layers"] = (1, 2, 3)
@@ -40,7 +40,7 @@ def pipeline(family, dtype=torch.float32):
 
 
 def generate(pipe, call, seed=0, **changes):
-    return np.asarray(pipe(**{"generator": torch.Generator().manual_seed(seed), **call, **changes})[0])
+    return pictures_of(pipe(**{"generator": torch.Generator().manual_seed(seed), **call, **changes}))
 
 
 def redrawn(model):

@@ -8,10 +8,11 @@ A mark is ``diffpace:KIND key=value ...``:
     diffpace:collective op=all_to_all axis=ulysses bytes=589824 seq=17 ranks=0,1
     diffpace:wait axis=ulysses seq=17
 
-A ``collective`` range covers the launch of one operation, and the ``wait`` with the same axis and sequence number covers
-the time that the caller then spends on its result. ``seq`` counts from 0 on each axis and is the same on every member of
-the group, whose global ``ranks`` are listed. ``bytes`` is the size of this rank's input. A ``send`` or ``recv`` also has
-``peer``, a global rank. Values hold no space, quote or backslash: the profiler writes names into JSON without escaping.
+A ``collective`` range covers the launch of one operation, and the ``wait`` with the same axis and sequence number
+covers the time that the caller then spends on its result. ``seq`` counts from 0 on each axis and is the same on every
+member of the group, whose global ``ranks`` are listed. ``bytes`` is the size of this rank's input. A ring's step is one
+``send``, which also receives, and whose ``peer`` is the next rank. Values hold no space, quote or backslash: the
+profiler writes names into JSON without escaping.
 """
 
 import re

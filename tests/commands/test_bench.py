@@ -75,6 +75,11 @@ def test_dp_gives_the_baselines_images(bench, family, batch):
     assert ("dp" in ours["traffic"]) == (batch % 2 == 1)  # replicas with images of their own send nothing
 
 
+def test_a_pipeline_without_an_image_processor_in_bf16(bench):
+    stock, ours = bench("random:ddpm-tiny", "--plan", "tp=2", "--dtype", "bf16")
+    assert (stock["width"], ours["dtype"], ours["quality"]["psnr"] > 25) == (32, "bf16", True)
+
+
 def test_run_makes_the_stock_pipelines_picture(diffpace, saved):
     options = ["--prompt", "a [red] fox", "--size", "48x80", "--steps", 2, "--seed", 7, "--batch", 2, "--guidance", 2]
     outcome = diffpace("run", saved("flux"), "--plan", "tp=2", *options, "--out", "new/fox.png")

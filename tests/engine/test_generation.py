@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from diffusers.models.transformers.transformer_flux import FluxIPAdapterAttnProcessor
 
 import diffpace
 from diffpace import Plan, PlanError, PlanWarning
@@ -177,3 +178,27 @@ def mixing_model():
 
 def test_dp_refuses_a_model_whose_samples_depend_on_each_other(on_ranks):
     on_ranks(2, mixing_model)
+
+
+def perturbed_attention_guidance():
+    pipe, call = models.pipeline("sdxl")
+    pipe = diffusers.AutoPipelineForText2Image.from_pipe(pipe, enable_pag=True)
+    with pytest.raises(PlanError, match="mixes samples"):
+        models.generate(diffpace.apply(pipe, "cfg=2"), call, num_images_per_prompt=2, pag_scale=3.0)
+
+
+def test_a_processor_that_mixes_samples_is_refused(on_ranks):
+    on_ranks(2, perturbed_attention_guidance)
+
+
+def with_ip_adapter(plan):
+    model, arguments = models.denoiser("flux"), models.inputs("flux")
+    model.transformer_blocks[0].attn.set_processor(models.redrawn(FluxIPAdapterAttnProcessor(32, 12)))
+    arguments["joint_attention_kwargs"] = {"ip_hidden_states": [arguments["encoder_hidden_states"][:, :4]]}
+    stock = model(**arguments)[0]
+    return error(diffpace.apply(model, plan)(**arguments)[0], stock)
+
+
+@pytest.mark.parametrize("plan", ["cfg=2", "dp=2,fsdp=2"])
+def test_an_ip_adapter_is_right_where_it_is_not_refused(on_ranks, plan):
+    assert max(on_ranks(2, with_ip_adapter, plan)) < 1e-5

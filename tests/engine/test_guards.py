@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 
+import accelerate
 import diffusers
 import pytest
 import torch
@@ -50,6 +51,17 @@ def test_an_ip_adapter_is_refused_with_a_plan_that_works():
 
 def test_an_unfused_lora_is_refused_under_tp():
     refused_untouched(with_lora(models.denoiser("flux")), "tp=2", "fuse_lora")
+
+
+def test_a_gated_mlp_that_the_description_takes_for_a_plain_one_is_refused():
+    refused_untouched(models.denoiser("pixart", activation_fn="geglu"), "tp=2", "MLP 256 wide and .* takes one of 128")
+
+
+def test_an_offloaded_vae_is_not_split():
+    pipe, _ = models.pipeline("sd")
+    accelerate.cpu_offload(pipe.vae, "cpu")
+    with pytest.raises(PlanError, match="offloaded or wrapped"):
+        diffpace.apply(pipe, "dp=2,vae=split")
 
 
 def test_diffusers_own_cache_is_refused():

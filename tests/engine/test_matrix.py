@@ -10,6 +10,7 @@ import diffpace
 from diffpace import Plan
 from diffpace.engine.parts import Denoiser
 from diffpace.runner.memory import parameter_bytes
+from diffpace.runner.recording import NoiseInFp32
 from tests import models
 from tests.models import TRANSFORMERS, UNETS, error
 
@@ -143,8 +144,6 @@ def test_the_other_pipelines_of_a_family(on_ranks, family):
 
 def rounding_of(family):
     """bf16 against fp32, from the same noise."""
-    from diffpace.runner.recording import NoiseInFp32
-
     pictures = []
     for dtype, plan in ((torch.float32, None), (torch.bfloat16, None), (torch.bfloat16, Plan(tp=2, ulysses=2))):
         pipe, call = models.pipeline(family, dtype)
@@ -154,7 +153,7 @@ def rounding_of(family):
     return error(ours, stock), error(stock, exact)
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "ddpm"])  # NumPy has no bf16 for DDPM's
+@pytest.mark.parametrize("family", FAMILIES)
 def test_pipeline_in_bf16_is_within_stocks_own_rounding(on_ranks, family):
     for relative_error, rounding in on_ranks(4, rounding_of, family):
         assert relative_error <= 2 * rounding

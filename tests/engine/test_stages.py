@@ -47,7 +47,7 @@ def test_a_split_encoder_equals_stock_and_holds_a_share(on_ranks, name, ranks):
     assert max(shares) < 1 / ranks + 0.13  # 4 heads on 3 ranks give one of them half
 
 
-def decode(family, rows, tiled=False):
+def decode(family, rows, tiled=False, circular=False):
     vae = models.pipeline(family)[0].vae
     frames = {"wan": (3,), "qwen-image": (1,)}.get(family, ())
     channels = vae.config.z_dim if frames else vae.config.latent_channels
@@ -57,6 +57,9 @@ def decode(family, rows, tiled=False):
     if tiled:
         vae.enable_tiling()
         vae.tile_latent_min_size, vae.tile_sample_min_size = 8, 64
+    for module in vae.modules() if circular else ():
+        if isinstance(module, torch.nn.Conv2d):
+            module.padding_mode = "circular"
     with models.flop_counter() as whole:
         stock = vae.decode(latent)[0]
     split_decoder(vae, Axis("world", dist.group.WORLD), lambda: True)
@@ -76,6 +79,10 @@ def test_strips_equal_the_whole_decoding(on_ranks, family, ranks):
 @pytest.mark.parametrize(("rows", "tiled"), [(2, False), (4, False), (13, True)])
 def test_few_rows_and_tiles_on_four_ranks(on_ranks, rows, tiled):
     assert max(relative_error for relative_error, _ in on_ranks(4, decode, "flux", rows, tiled)) < 1e-5
+
+
+def test_a_decoder_that_wraps_round_for_seamless_textures_runs_whole(on_ranks):
+    assert on_ranks(2, decode, "sdxl", 6, circular=True) == [(0, 1)] * 2
 
 
 def stage_work(plan):

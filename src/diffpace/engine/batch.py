@@ -61,7 +61,7 @@ def split_batch(axis: Axis, model: Denoiser, call: Call, run: Run, arguments: Ar
 
 
 def prove_split(model: Denoiser, divided: Any, whole: Any) -> None:
-    """Which inputs of an undescribed model carry the batch is a guess, so each new shape is also run whole once."""
+    """That an undescribed model or processor treats samples apart is a guess, so a new shape also runs whole once."""
     for ours, stock in zip(leaves(divided), leaves(whole), strict=True):
         if not isinstance(stock, Tensor) or stock.is_meta:
             continue
@@ -70,5 +70,5 @@ def prove_split(model: Denoiser, divided: Any, whole: Any) -> None:
         if ours.shape != stock.shape or torch.dist(ours.float(), stock.float()) > tolerance * stock.float().norm():
             raise PlanError(
                 f"{model.title} gives another result when its batch is divided. "
-                "Register a family that names its `unbatched` arguments, or use the plan single."
+                "An attention processor mixes samples, or its family must name `unbatched` arguments. Use single."
             )

@@ -1,14 +1,13 @@
 """Whether a plan suits a model, and if not, why and what would. No weight is read, so a meta model will do."""
 
 from dataclasses import replace
-from typing import Any
 
 from torch import nn
 
 from diffpace.engine import encoder, vae
 from diffpace.engine.instances import positional_names
 from diffpace.engine.parts import Denoiser, Parts
-from diffpace.engine.tensor import check_divisible, described_weights
+from diffpace.engine.tensor import check_weights
 from diffpace.errors import PlanError
 from diffpace.families import all_families
 from diffpace.families.description import Cut, Family
@@ -83,8 +82,7 @@ def _check_denoiser(model: Denoiser, plan: Plan) -> None:
             raise PlanError(f"The family {family.name} does not say how its weights are divided. Use {batch_plan}.")
         for kind in family.weights:
             _check_pattern(model, kind.module)
-        for described in described_weights(model.module, family):
-            check_divisible(*described)
+        check_weights(model.module, family)
 
 
 def _check_pattern(model: Denoiser, pattern: str, *, optional: bool = False) -> None:
@@ -97,9 +95,8 @@ def _check_pattern(model: Denoiser, pattern: str, *, optional: bool = False) -> 
 def _check_attention(model: Denoiser, family: Family, instead: Plan) -> None:
     """Attention that the engine does not take over would quietly see one rank's tokens only."""
     stock = {path: kind.stock for kind in family.attention for path in find(model.module, kind.module)}
-    module: Any
-    for path, module in model.module.named_modules():
-        if hasattr(module, "set_processor") and type(module.processor) not in stock.get(path, ()):
+    for path, module in model.attention.items():
+        if type(module.processor) not in stock.get(path, ()):
             raise PlanError(
                 f"{path} attends with {type(module.processor).__name__}, which the family {family.name} cannot divide "
                 f"(an IP-Adapter or a custom processor). Restore the stock processors, or use {instead}."
@@ -111,8 +108,6 @@ def _remarks(parts: Parts, plan: Plan) -> list[str]:
     for model in parts.denoisers:
         if model.family is None or model.is_controlnet or not divides_blocks(plan):
             continue
-        attention = {p: m for kind in model.family.attention for p, m in find(model.module, kind.module).items()}
-        modules: list[Any] = list(attention.values())
         if model.family.attention_only:
             inside = [find(model.module, "**.attentions.*").values(), [model.module]]
             covered, total = (sum(p.numel() for m in each for p in m.parameters()) for each in inside)
@@ -120,6 +115,6 @@ def _remarks(parts: Parts, plan: Plan) -> list[str]:
                 f"On {model.title}, {plan} divides only the attention blocks ({covered / total:.0%} of the weights), "
                 "and every rank runs all the convolutions, so it gains little. Try cfg or dp first."
             )
-        elif (heads := min((attn.heads for attn in modules), default=0)) < plan.tp * plan.ulysses:
+        elif (heads := min((attn.heads for attn in model.attention.values()), default=0)) < plan.tp * plan.ulysses:
             remarks.append(f"{model.title} has {heads} heads, so under {plan} some ranks attend to none. Try ring.")
     return list(dict.fromkeys(remarks))

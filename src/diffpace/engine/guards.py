@@ -19,6 +19,7 @@ _NEEDS_WHOLE_WEIGHTS = {
     "load_lora_weights": _ADAPT,
     "load_lora_adapter": _ADAPT,
     "add_adapter": _ADAPT,
+    "load_adapter": _ADAPT,
     "load_ip_adapter": _ADAPT,
     "fuse_qkv_projections": "has divided weights, so its projections cannot be fused. Leave the call out.",
 }

@@ -21,6 +21,7 @@ class Denoiser:
         self.family: Family | None = family_of(module)
         self.is_controlnet = name.startswith("controlnet")
         self.argument_names = positional_names(type(module).forward)
+        self.attention: dict[str, Any] = {path: m for path, m in module.named_modules() if hasattr(m, "set_processor")}
 
     @property
     def title(self) -> str:
@@ -31,6 +32,13 @@ class Denoiser:
         lists = [name for name, child in self.module.named_children() if isinstance(child, nn.ModuleList)]
         described = self.family.blocks if self.family else [Blocks(f"{name}.*") for name in lists]
         return {path: (block, kind) for kind in described for path, block in find(self.module, kind.module).items()}
+
+    def foreign_processors(self) -> set[str]:
+        """The classes of attention processor that its family does not know, and which may mix samples, as PAG's do."""
+        known = {
+            cls for kind in (self.family.attention if self.family else ()) for cls in (*kind.stock, kind.processor)
+        }
+        return {type(attn.processor).__name__ for attn in self.attention.values() if type(attn.processor) not in known}
 
     def label(self, path: str) -> str:
         """A block's name in traces and reports. The main denoiser's blocks go by their bare paths."""

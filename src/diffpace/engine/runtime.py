@@ -121,10 +121,12 @@ class Runtime:
         if len(sample) < dp.size:
             message = f"dp={dp.size} leaves ranks without work on a batch of {len(sample)}. Ask for more images."
             warnings.warn(message, PlanWarning, stacklevel=1)
+        foreign = model.foreign_processors()
+        is_known = model.family is not None and not foreign
         over_dp = partial(split_batch, dp, model, call, run)
         if len(sample) % cfg.size == 0:
             output = split_batch(cfg, model, call, over_dp, arguments)
-        elif self.in_pipeline_call and model.family and not model.is_controlnet and not arguments.get("return_dict", 1):
+        elif self.in_pipeline_call and is_known and not model.is_controlnet and not arguments.get("return_dict", 1):
             # The pipeline may overwrite an input before the call has run.
             kept = map_leaves(lambda _, leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, arguments)
             return (self._branches(f"{model.name} {sample.shape}").defer(lambda: over_dp(kept)[0]),)
@@ -133,8 +135,10 @@ class Runtime:
                 warn_of_no_guidance(cfg)
             output = over_dp(arguments)
 
-        shapes = str([model.name, *(leaf.shape for leaf in leaves(arguments) if isinstance(leaf, Tensor))])
-        if model.family is None and call.rows is not None and shapes not in self._proven_shapes:
+        shapes = str(
+            [model.name, *sorted(foreign), *(leaf.shape for leaf in leaves(arguments) if isinstance(leaf, Tensor))]
+        )
+        if not is_known and call.rows is not None and shapes not in self._proven_shapes:
             call.rows = None
             prove_split(model, output, run(arguments))
             self._proven_shapes.add(shapes)

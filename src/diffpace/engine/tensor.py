@@ -24,22 +24,52 @@ _SPANS = "diffpace_spans"
 def described_weights(model: nn.Module, family: Family) -> Iterator[tuple[str, Any, Weights, Heads]]:
     """Each described module's path, itself, its description, and the heads of the attention nearest to it."""
     attention = {path: attn for kind in family.attention for path, attn in find(model, kind.module).items()}
-    # Each module that holds an attention module, at any depth, stands for the first of them.
-    holders: dict[str, Any] = {}
-    for path, attn in attention.items():
-        for holder in _ancestry(path):
-            holders.setdefault(holder, attn)
+    holders = _holders(attention)
     for kind in family.weights:
         for path, module in find(model, kind.module).items():
-            nearest = next((holders[holder] for holder in _ancestry(path) if holder in holders), None)
+            nearest = _nearest(holders, path)
             heads = (0, 0) if nearest is None else (nearest.heads, nearest.inner_dim // nearest.heads)
             yield path, module, kind, heads
+
+
+def _holders(by_path: dict[str, Any]) -> dict[str, Any]:
+    """Each module that holds some of these, at any depth, stands for the first of them."""
+    return {holder: item for path, item in reversed(by_path.items()) for holder in _ancestry(path)}
+
+
+def _nearest(holders: dict[str, Any], path: str) -> Any:
+    return next((holders[holder] for holder in _ancestry(path) if holder in holders), None)
 
 
 def _ancestry(path: str) -> list[str]:
     """The path itself, then its parent's, down to the model's."""
     steps = path.split(".")
     return [".".join(steps[:length]) for length in range(len(steps), -1, -1)]
+
+
+def check_weights(model: nn.Module, family: Family) -> None:
+    """A gated MLP that was described as a plain one would run, with its gates on the wrong ranks."""
+    widths: dict[type, dict[str, tuple[str, int]]] = {Columns: {}, Rows: {}}
+    for path, module, kind, heads in described_weights(model, family):
+        check_divisible(path, module, kind, heads)
+        if isinstance(kind, Columns | Rows) and "mlp" in kind.parts:
+            widths[type(kind)][path] = path, _mlp_width(_width(module, kind), kind.parts, heads)
+    consumers = _holders(widths[Rows])
+    for path, width in widths[Columns].values():
+        consumer, taken = _nearest(consumers, path) or ("no layer", 0)
+        if taken != width:
+            raise PlanError(
+                f"As its family describes them, {path} makes an MLP {width} wide and {consumer} takes one of {taken}. "
+                "Use ulysses, or register a description for this activation."
+            )
+
+
+def _width(linear: nn.Linear, kind: Columns | Rows) -> int:
+    return linear.out_features if isinstance(kind, Columns) else linear.in_features
+
+
+def _mlp_width(width: int, parts: tuple[Part, ...], heads: Heads) -> int:
+    return (width - parts.count("heads") * heads[0] * heads[1]) // max(parts.count("mlp"), 1)
 
 
 def check_divisible(path: str, module: Any, kind: Weights, heads: Heads) -> None:
@@ -56,9 +86,9 @@ def check_divisible(path: str, module: Any, kind: Weights, heads: Heads) -> None
             f"{path} is quantized, offloaded or wrapped, so tensor parallelism cannot divide it. Use ulysses."
         )
     if not isinstance(kind, Modulation):
-        width = module.out_features if isinstance(kind, Columns) else module.in_features
-        rest, mlps = width - kind.parts.count("heads") * heads[0] * heads[1], kind.parts.count("mlp")
-        if rest < 0 or (rest % mlps if mlps else rest):
+        width = _width(module, kind)
+        mlp = _mlp_width(width, kind.parts, heads)
+        if mlp < 0 or width != sum(mlp if part == "mlp" else heads[0] * heads[1] for part in kind.parts):
             raise PlanError(
                 f"{path} is {width} wide, which does not fit its description: "
                 f"{' + '.join(kind.parts)}, with {heads[0]} heads of {heads[1]}."
@@ -118,7 +148,7 @@ def own_part(module: nn.Module, name: str, whole: Tensor) -> Tensor:
 def _spans(width: int, parts: tuple[Part, ...], heads: Heads, axis: Axis) -> list[range]:
     """This rank's channels in each of the parts that lie side by side in `width`."""
     count, head_width = heads
-    mlp = (width - parts.count("heads") * count * head_width) // max(parts.count("mlp"), 1)
+    mlp = _mlp_width(width, parts, heads)
     # Whole multiples of 8 keep a GPU's fast 16-bit kernels when the ranks do not divide the width.
     mlp_unit = 8 if mlp % 8 == 0 and mlp >= 8 * axis.size and mlp % axis.size else 1
     spans, start = [], 0

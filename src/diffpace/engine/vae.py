@@ -22,7 +22,11 @@ ROWS = -2
 def why_not_split(vae: nn.Module | None) -> str | None:
     if vae is None:
         return "The pipeline has no VAE."
-    return None if describe_decoder(vae) else f"{type(vae).__name__} is not a VAE that diffpace can divide."
+    if describe_decoder(vae) is None:
+        return f"{type(vae).__name__} is not a VAE that diffpace can divide."
+    if any(isinstance(module, nn.GroupNorm) and "forward" in vars(module) for module in vae.modules()):
+        return "The VAE's norms are offloaded or wrapped, so they cannot share their statistics."
+    return None
 
 
 def split_decoder(vae: Any, axis: Axis, all_ranks_are_here: Callable[[], bool]) -> None:
@@ -50,11 +54,14 @@ class _Strips:
         self._divided = False
         self._above, self._below = axis.index > 0, axis.index < axis.size - 1
 
-    def begin(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def begin(self, decoder: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         rows = args[0].shape[ROWS]
-        splits = self._all_ranks_are_here() and rows >= self._axis.size
+        wraps_round = any(
+            vars(module).get("padding_mode") == "circular" for module in decoder.modules()
+        )  # for textures
+        splits = self._all_ranks_are_here() and rows >= self._axis.size and not wraps_round
         self._latent_rows = shares(rows, self._axis.size) if splits else []
-        return self.resume(_, (), args[0]), *args[1:]
+        return self.resume(decoder, (), args[0]), *args[1:]
 
     def end(self, _: nn.Module, _args: Any, strip: Tensor | None) -> Tensor | None:
         whole = None if strip is None else self.suspend(_, (strip,))[0]  # None after an error

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import diffusers
-from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0, FusedAttnProcessor2_0
+from diffusers.models.attention_processor import AttnProcessor2_0, FusedAttnProcessor2_0
 from torch import Tensor
 
 from diffpace.families import components
@@ -21,7 +21,7 @@ from diffpace.families.description import (
     feed_forward_weights,
 )
 
-STOCK = (AttnProcessor2_0, FusedAttnProcessor2_0, AttnProcessor)
+STOCK = (AttnProcessor2_0, FusedAttnProcessor2_0)
 
 
 class BasicProcessor(Processor):
@@ -146,6 +146,7 @@ UNET = Family(
         *attention_weights("**.transformer_blocks.*.attn*"),
         *feed_forward_weights("**.transformer_blocks.*.ff", gated=True),
     ),
+    unbatched={"ip_adapter_masks": (4,)},
     attention_only=True,
     presets={
         "sd1.5": Preset(partial(build_sd, version=1, tiny=False)),

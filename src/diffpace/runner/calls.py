@@ -57,7 +57,9 @@ def call_arguments(opened: Opened, inputs: Inputs, shape: Shape, images: range) 
     """The arguments that make some images of a batch. Image i has the seed ``seed + i``, whoever makes it."""
     pipeline = opened.pipeline
     title, accepted = type(pipeline).__name__, parameters_of(pipeline)
-    arguments = {**opened.call, **_encoder_layers(pipeline), "output_type": "np"}
+    # A pipeline without a processor hands its tensor straight to NumPy, which has no bf16.
+    output_type = "np" if hasattr(pipeline, "image_processor") or hasattr(pipeline, "video_processor") else "pt"
+    arguments = {**opened.call, **_encoder_layers(pipeline), "output_type": output_type}
 
     def put(option: str, name: str, value: Any) -> None:
         if value is not None and name not in accepted:
@@ -129,7 +131,8 @@ def check_call(pipeline: Any, arguments: dict[str, Any]) -> None:
 
 def pictures_of(output: Any) -> np.ndarray:
     """[batch, height, width, channels], with frames after the batch for a video."""
-    pictures = np.asarray(output[0], dtype=np.float32)
+    first = output[0]
+    pictures = np.asarray(first.float().movedim(-3, -1).cpu() if isinstance(first, torch.Tensor) else first, np.float32)
     if pictures.ndim not in (4, 5) or pictures.shape[-1] not in (1, 3, 4):
         raise InputError(f"The pipeline's output has the shape {pictures.shape}. diffpace runs image and video models.")
     return pictures

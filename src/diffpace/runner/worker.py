@@ -9,6 +9,7 @@ import warnings
 import msgspec
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 from diffpace.errors import InputError, PlanError, PlanWarning
 from diffpace.runner import machine
@@ -55,6 +56,7 @@ def _join(job: Job, channel: Channel) -> Rank:
     rank = Rank(dist.get_rank(), device, channel)
     _collect_plan_warnings(rank.warnings)
     quieten_libraries()
+    tqdm.set_lock(threading.RLock())  # its own is a named semaphore, which a worker that is ended would leak
     return rank
 
 

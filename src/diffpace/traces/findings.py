@@ -11,7 +11,7 @@ _LARGE_PART = 0.15
 
 _AXIS_ADVICE = {
     "tp": "Keep tensor parallelism on the fastest links, or trade it for an axis that sends less, such as ulysses.",
-    "ulysses": "Hide the exchanges behind compute (overlap=on), or give some of the ranks to cfg or dp.",
+    "ulysses": "If the exchanges already overlap with compute (overlap=on), give some of the ranks to cfg or dp.",
     "ring": "Give each rank more tokens, so that attention outlasts the exchange, or try ulysses.",
     "cp": "Give each rank more tokens, so that attention outlasts the exchange.",
     "dp": "Overlap the exchange with compute, or do more work between exchanges.",
@@ -21,7 +21,7 @@ _AXIS_ADVICE = {
 }
 _PHASE_ADVICE = {
     "encode": "Reuse prompt embeddings across images, or shorten the longest sequence.",
-    "decode": "Decode in a smaller type, or split the decoder over the ranks.",
+    "decode": "Decode in a smaller type, or with a smaller VAE. If it is whole on every rank, split it (vae=split).",
     "recomputation": "Recompute fewer layers if memory allows.",
     "optimizer": "Use a fused optimizer, or accumulate more micro-batches for each step.",
 }
