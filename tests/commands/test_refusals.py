@@ -57,6 +57,7 @@ def no_workers(monkeypatch):
         ("bench --arg max_sequence_length=9999", "cannot be greater than 512"),
         ("bench --scheduler Euler", "Did you mean"),
         ("bench --scheduler DDIM:spacing=trailing", "no setting spacing"),
+        ("bench --scheduler DDIM", "Try --scheduler FlowMatchEulerDiscrete"),
         ("bench --lora style.safetensors", "no file style.safetensors"),
         ("bench --controlnet random", "--control-image"),
         ("bench --profile-steps 9", "steps are 0 to 3"),
@@ -78,6 +79,21 @@ def test_nothing_is_overwritten(diffpace, no_workers, command, file):
     Path(file).write_text("precious")
     assert_refused(diffpace(*command.split()), "Choose another --out")
     assert Path(file).read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [('{"_class_name": "NewerPipeline"}', "'NewerPipeline', which diffusers"), ("{,}", "plain JSON")]
+)
+def test_a_model_index_that_cannot_be_used(diffpace, no_workers, text, words):
+    Path("model_index.json").write_text(text)
+    assert_refused(diffpace("bench", "."), words)
+
+
+def test_a_controlnet_for_another_family(diffpace, no_workers):
+    Path("config.json").write_text('{"_class_name": "ControlNetModel"}')
+    Path("edges.png").touch()
+    outcome = diffpace("bench", "--controlnet", ".", "--control-image", "edges.png")
+    assert_refused(outcome, "must be a FluxControlNetModel")
 
 
 def test_too_few_gpus(diffpace, no_workers, monkeypatch):

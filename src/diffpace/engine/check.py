@@ -112,8 +112,8 @@ def _remarks(parts: Parts, plan: Plan) -> list[str]:
             inside = [find(model.module, "**.attentions.*").values(), [model.module]]
             covered, total = (sum(p.numel() for m in each for p in m.parameters()) for each in inside)
             remarks.append(
-                f"On {model.title}, {plan} divides only the attention blocks ({covered / total:.0%} of the weights), "
-                "and every rank runs all the convolutions, so it gains little. Try cfg or dp first."
+                f"On {model.title}, tp, ulysses and ring divide only the attention blocks ({covered / total:.0%} of "
+                "the weights). Every rank runs all the convolutions, so that gains little: prefer cfg and dp."
             )
         elif (heads := min((attn.heads for attn in model.attention.values()), default=0)) < plan.tp * plan.ulysses:
             remarks.append(f"{model.title} has {heads} heads, so under {plan} some ranks attend to none. Try ring.")

@@ -24,8 +24,14 @@ def output_console() -> Console:
     return Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
 
 
+def counted(count: int | None, thing: str) -> str:
+    return f"{count} {thing}{'' if count == 1 else 's'}"
+
+
 def describe_model(model: Model) -> str:
-    notes = ["random weights"] * model.random_weights + [f"cropped to {model.blocks} blocks"] * bool(model.blocks)
+    notes = ["random weights"] * model.random_weights + [f"cropped to {counted(model.blocks, 'block')}"] * bool(
+        model.blocks
+    )
     return model.name + (f" ({', '.join(notes)})" if notes else "")
 
 
@@ -94,8 +100,8 @@ def _by_size(cases: list[Case]) -> list[list[Case]]:
 
 
 def _describe_size(case: Case) -> str:
-    size = [f"{case.width}x{case.height}"] * bool(case.width) + [f"{case.frames} frames"] * bool(case.frames)
-    return ", ".join([*size, *[f"{case.steps} steps"] * bool(case.steps), f"batch {case.batch}", case.dtype])
+    size = [f"{case.width}x{case.height}"] * bool(case.width) + [counted(case.frames, "frame")] * bool(case.frames)
+    return ", ".join([*size, *[counted(case.steps, "step")] * bool(case.steps), f"batch {case.batch}", case.dtype])
 
 
 def _print_tables(console: Console, cases: list[Case]) -> None:

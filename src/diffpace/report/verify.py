@@ -4,7 +4,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from diffpace.report.bench import describe_model
+from diffpace.report.bench import counted, describe_model
 from diffpace.results.schema import Difference, Verdict
 
 
@@ -14,7 +14,7 @@ def print_verdict(console: Console, verdict: Verdict) -> None:
     for warning in verdict.warnings:
         console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
     if (difference := verdict.first_difference) is None:
-        scope = f"{verdict.compared} tensors over {verdict.steps} steps"
+        scope = f"{verdict.compared} tensors over {counted(verdict.steps, 'step')}"
         console.print(f"{verdict.plan} agrees with {baseline} in all {scope}.", style="green", soft_wrap=True)
         if verdict.closest_call:
             console.print(f"Nearest to its limit: {_place(verdict.closest_call)}, {_error(verdict.closest_call)}.")

@@ -54,7 +54,16 @@ def set_scheduler(pipeline: Any, spelling: str) -> None:
     if unknown := set(changes) - set(inspect.signature(cls.__init__).parameters):
         raise InputError(f"{known[key]} has no setting {', '.join(sorted(unknown))}.")
     with explained(known[key]):
-        pipeline.scheduler = cls.from_config(pipeline.scheduler.config, **changes)
+        scheduler = cls.from_config(pipeline.scheduler.config, **changes)
+    if _follows_a_flow(scheduler) != _follows_a_flow(pipeline.scheduler):
+        hint = "FlowMatchEulerDiscrete" if _follows_a_flow(pipeline.scheduler) else "EulerDiscrete"
+        raise InputError(f"Only one of {known[key]} and this model does flow matching. Try --scheduler {hint}.")
+    pipeline.scheduler = scheduler
+
+
+def _follows_a_flow(scheduler: Any) -> bool:
+    can = "use_flow_sigmas" in inspect.signature(type(scheduler).__init__).parameters
+    return "FlowMatch" in type(scheduler).__name__ or (can and scheduler.config.use_flow_sigmas)
 
 
 def replace_denoiser(opened: Opened, file: str, dtype: torch.dtype, scratch: Path) -> None:
@@ -100,9 +109,11 @@ def open_controlnet(opened: Opened, name: str, dtype: torch.dtype, *, weights: b
     cls = getattr(diffusers, CONTROLNETS[type(denoiser).__name__])
     if name != RANDOM_CONTROLNET:
         with explained(name):
+            config = cls.load_config(name)
+            if (found := config.get("_class_name")) != cls.__name__:
+                raise InputError(f"{name} is a {found}. This pipeline's --controlnet must be a {cls.__name__}.")
             if weights:
                 return cls.from_pretrained(name, dtype=dtype, use_safetensors=True)
-            config = cls.load_config(name)
     else:
         accepted = inspect.signature(cls.__init__).parameters
         config = {key: value for key, value in denoiser.config.items() if key in accepted}

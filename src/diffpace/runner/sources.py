@@ -48,7 +48,9 @@ def quieten_libraries() -> None:
     transformers.utils.logging.disable_progress_bar()
     enable_progress_bars()  # transformers turned the Hub's off too
     logging.getLogger("diffusers.models.modeling_utils").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", category=FutureWarning, module="diffusers")  # of its own use of old names
+    # These are about diffusers' own use of old names.
+    warnings.filterwarnings("ignore", category=FutureWarning, module="diffusers")
+    warnings.filterwarnings("ignore", message="The `local_dir_use_symlinks` argument")
 
 
 def check_function(model: Model) -> None:
@@ -117,7 +119,7 @@ def _explain(name: str, error: BaseException) -> str:
         if isinstance(cause, hub_errors.HfHubHTTPError | hub_errors.LocalEntryNotFoundError):
             return (
                 f"{name} is not a folder here and could not be fetched from the Hub ({_http_status(cause)}).\n"
-                "Check the name and the network; for a private or gated model run: hf auth login"
+                "Check the name, any --revision and the network; for a private or gated model run: hf auth login"
             )
         cause = cause.__cause__
     text = " ".join(str(error).split())
@@ -172,7 +174,7 @@ def _open_folder(
 ) -> Opened:
     given: dict[str, nn.Module] = {}
     sources: dict[nn.Module, Source] = {}
-    for name, entry in json.loads((folder / "model_index.json").read_text(encoding="utf-8")).items():
+    for name, entry in _read_index(folder / "model_index.json").items():
         home = folder / name if (folder / name).is_dir() else folder  # the oldest checkpoints have no subfolders
         cls = _model_class(entry)
         if cls is None:
@@ -188,6 +190,20 @@ def _open_folder(
             given[name], sources[module] = module, source
     options = {"dtype": dtype, "variant": variant if keep_hollow else None, "use_safetensors": True}
     return Opened(diffusers.DiffusionPipeline.from_pretrained(folder, **options, **given), sources)
+
+
+def _read_index(file: Path) -> dict[str, Any]:
+    try:
+        index = json.loads(file.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise InputError(f"{file} is not plain JSON in UTF-8 ({error}). Mend it, or fetch the model again.") from error
+    name = index.get("_class_name") if isinstance(index, dict) else None
+    if not isinstance(name, str) or not hasattr(diffusers, name):
+        raise InputError(
+            f"{file} names the pipeline class {name!r}, which diffusers {diffusers.__version__} does not have. "
+            "Load it in a function of your own, and give file.py:function."
+        )
+    return index
 
 
 def is_quantized(module: Any) -> bool:
