@@ -4,9 +4,9 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test lint
 
-# On the CPU, so that it also runs on a machine with one GPU.
+# On the CPU, with a core standing for a device, so that it also runs on a machine with one GPU.
 demo: $(VENV)/.installed
-	CUDA_VISIBLE_DEVICES= $(BIN)/diffpace bench --plan ulysses=2 --plan tp=2 --size 256 --size 512 --profile
+	CUDA_VISIBLE_DEVICES= $(BIN)/diffpace bench --plan ulysses=2 --plan tp=2 --size 256 --size 512 --threads 1 --profile
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffpace.engine.instances import leaves, map_leaves
+from diffpace.engine.instances import leaves, map_leaves, shapes_of
 from diffpace.engine.mesh import Mesh
 from diffpace.errors import PlanError
 
@@ -49,7 +49,7 @@ def check_noise(mesh: Mesh, arguments: dict[str, Any], sample: Tensor) -> None:
     """Refuse, on every rank, a denoiser call whose shapes or noise differ between them. Waits for the device."""
     if mesh.team.size == 1 or sample.is_meta:
         return
-    shapes = [tuple(leaf.shape) for leaf in leaves(arguments) if isinstance(leaf, Tensor)]
+    shapes = shapes_of(arguments)
     picks = torch.linspace(0, sample.numel() - 1, _SAMPLES, dtype=torch.float64, device=sample.device).long()
     values = sample.flatten()[picks].to(mesh.device, torch.float64)
     rows = mesh.team.stack(torch.cat([values, values.new_tensor([_digest(shapes)])])).cpu()

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 
 def override(instance: object, **members: Any) -> None:
     """Give the instance a subclass of the same name. Python looks `__call__` up on the class alone."""
@@ -34,3 +36,7 @@ def leaves(value: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(lambda _, leaf: found.append(leaf) or leaf, value)  # type: ignore[func-returns-value]
     return found
+
+
+def shapes_of(value: Any) -> list[tuple[int, ...]]:
+    return [tuple(leaf.shape) for leaf in leaves(value) if isinstance(leaf, Tensor)]

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -67,11 +68,10 @@ def build_mesh(plan: Plan, *, own_images: bool) -> Mesh:
     if plan.devices == 1:
         alone = {name: Axis(name) for name in (*AXES, "fsdp")}
         return Mesh(torch.device("cpu"), **alone, team=Axis("world"), fsdp_mesh=None)
-    device = (
-        torch.device("cuda", torch.cuda.current_device())
-        if "nccl" in dist.get_backend_config()
-        else torch.device("cpu")
-    )
+    atexit.unregister(_let_gloo_finish)
+    atexit.register(_let_gloo_finish)
+    on_gpu = "nccl" in dist.get_backend_config()
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
     def mesh_of(**degrees: int) -> DeviceMesh:
         return _device_mesh(dist.group.WORLD, device.type, tuple((n, d) for n, d in degrees.items() if d > 1))
@@ -87,6 +87,15 @@ def build_mesh(plan: Plan, *, own_images: bool) -> Mesh:
     weights = {"copies": plan.devices // plan.tp // plan.fsdp, "fsdp": plan.fsdp, "tp": plan.tp}
     fsdp_mesh = mesh_of(**weights)["fsdp"] if plan.fsdp > 1 else None
     return Mesh(device, **axes, team=team, fsdp=axis("fsdp", **weights), fsdp_mesh=fsdp_mesh)
+
+
+def _let_gloo_finish() -> None:
+    """After a wait returns, gloo's thread still needs the GIL to let go of the tensors.
+
+    If the interpreter has begun to shut down by then, the process aborts. The thread cannot be joined while any
+    model holds its group.
+    """
+    time.sleep(0.2)
 
 
 @lru_cache(maxsize=64)

@@ -15,7 +15,7 @@ from diffpace.engine.collectives import mark
 from diffpace.engine.generation import Call, Generation
 from diffpace.engine.guards import Seal
 from diffpace.engine.guidance import Branches, warn_of_no_guidance
-from diffpace.engine.instances import leaves, map_leaves, override, positional_names
+from diffpace.engine.instances import map_leaves, override, positional_names, shapes_of
 from diffpace.engine.mesh import Mesh
 from diffpace.engine.parts import Denoiser, Parts
 from diffpace.engine.tokens import Shards
@@ -37,8 +37,8 @@ class Runtime:
         self.in_pipeline_call = False
         self.shards = Shards(mesh, lambda: self.generation.call)
         self.seals = {model.name: Seal(model) for model in parts.denoisers}
-        self._last_bare_call: tuple[float, list[torch.Size]] | None = None
-        self._proven_shapes: set[str] = set()
+        self._last_bare_call: tuple[float, list[tuple[int, ...]]] | None = None
+        self._proven: set[str] = set()
 
     def attach(self) -> None:
         if self.parts.pipeline is not None:
@@ -84,7 +84,7 @@ class Runtime:
             if self.in_pipeline_call:
                 self.generation.enter_stage("denoise")
             else:
-                self._infer_generation(arguments)
+                self._infer_generation(model, arguments)
                 stack.callback(self.generation.leave_step)
             call = self.generation.begin_call(model.name)
             if all(axis.size == 1 for axis in self.mesh.axes):
@@ -100,12 +100,12 @@ class Runtime:
                 self.generation.inputs_checked = self.in_pipeline_call or self.generation.step > 0
             return self._share_out(model, call, partial(self._run, model, stock, call), arguments)
 
-    def _infer_generation(self, arguments: Arguments) -> None:
+    def _infer_generation(self, model: Denoiser, arguments: Arguments) -> None:
         """Outside a pipeline's call, a lower timestep is the next step; a higher one, or new shapes, a new image."""
         timestep = arguments.get("timestep")
         if isinstance(timestep, Tensor):
             timestep = None if timestep.is_meta else timestep.max().item()
-        now = float(timestep or 0), [leaf.shape for leaf in leaves(arguments)[:1] if isinstance(leaf, Tensor)]
+        now = float(timestep or 0), shapes_of(arguments.get(model.argument_names[0]) if model.argument_names else None)
         last = self._last_bare_call
         if last is None or now[0] > last[0] or now[1] != last[1]:
             self.reset()
@@ -135,13 +135,12 @@ class Runtime:
                 warn_of_no_guidance(cfg)
             output = over_dp(arguments)
 
-        shapes = str(
-            [model.name, *sorted(foreign), *(leaf.shape for leaf in leaves(arguments) if isinstance(leaf, Tensor))]
-        )
-        if not is_known and call.rows is not None and shapes not in self._proven_shapes:
-            call.rows = None
-            prove_split(model, output, run(arguments))
-            self._proven_shapes.add(shapes)
+        if not is_known and call.rows is not None:
+            case = str([model.name, sorted(foreign), shapes_of(arguments)])
+            if case not in self._proven:
+                call.rows = None
+                prove_split(model, output, run(arguments))
+                self._proven.add(case)
         return output
 
     def _branches(self, key: str) -> Branches:

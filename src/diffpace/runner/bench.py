@@ -80,10 +80,8 @@ def read_case(job: Job, shape: Shape, outcome: bytes | Failure, display: Display
 
 def _judge(case: Case, pictures: np.ndarray, baseline: Case, expected: np.ndarray) -> None:
     if pictures.shape != expected.shape:
-        case.status, case.error = (
-            "failed",
-            f"The output's shape is {pictures.shape}; the baseline's is {expected.shape}.",
-        )
+        case.status = "failed"
+        case.error = f"The output's shape is {pictures.shape}; the baseline's is {expected.shape}."
         return
     case.quality = quality.compare(pictures, expected)
     if case.quality.relative_error > (limit := quality.tolerance(case.dtype)):

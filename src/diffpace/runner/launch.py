@@ -81,8 +81,9 @@ class Launcher:
                 ended = self._has_ended(workers, channel)
                 failure = channel.failure()
                 while report := channel.get(f"report/{reports}"):
-                    reports += 1
                     yield report
+                    channel.put(f"taken/{reports}", True)
+                    reports += 1
                     started = time.monotonic()
                 for line in log.readlines():
                     if line not in self._logged and not line.startswith(_PROFILER_CHATTER):

@@ -40,16 +40,11 @@ class Session:
         if peers.is_peer(plan) and (reason := peers.why_not(plan, on_gpu=machine.gpus() > 0)):
             yield from [(job, Failure("refused", reason))] * len(shapes)
             return
+        has_uneven_mode = peers.is_peer(plan) and plan.ulysses > 1
         while shapes:
             for launched, outcome in self._launch(job, shapes):
-                if (
-                    isinstance(outcome, Failure)
-                    and outcome.kind == "refused"
-                    and peers.is_peer(plan)
-                    and plan.ulysses > 1
-                ):
-                    (retried, second), *_ = self._launch(replace(job, uneven=True), shapes[:1])
-                    launched, outcome = retried, second
+                if has_uneven_mode and isinstance(outcome, Failure) and outcome.kind == "refused":
+                    (launched, outcome), *_ = self._launch(replace(job, uneven=True), shapes[:1])
                 if shapes:  # a worker can still fail after its last report
                     del shapes[0]
                     yield launched, outcome

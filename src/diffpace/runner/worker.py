@@ -5,6 +5,7 @@ import os
 import threading
 import traceback
 import warnings
+from datetime import timedelta
 
 import msgspec
 import torch
@@ -32,6 +33,8 @@ def work(address: tuple[str, int], launch: int) -> None:
         for index, report in enumerate(_TASKS[job.task](job, rank)):
             if rank.index == 0:
                 channel.put(f"report/{index}", report)
+            # The command now compares and saves the pictures, which must not run beside the next timing.
+            channel.store.wait([f"taken/{index}"], timedelta(hours=1))
         rank.meet()
         dist.destroy_process_group()
     except Exception as error:

@@ -17,6 +17,9 @@ _AXIS_ADVICE = {
     "dp": "Overlap the exchange with compute, or do more work between exchanges.",
     "pp": "Use more micro-batches, and balance the stages.",
     "ep": "Balance the experts' load, and keep each expert group on one machine.",
+    **dict.fromkeys(
+        ("world", "replica"), "The split text encoders and VAE send this. On a slow link try encoder=whole,vae=whole."
+    ),
     "unknown": "Pass --layout to see which axis it is. Then overlap it with compute, or lower that degree.",
 }
 _PHASE_ADVICE = {
