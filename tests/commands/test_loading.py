@@ -18,6 +18,8 @@ from diffpace.runner.loading import load, skeleton
 from diffpace.runner.request import Job, Request, Shape
 from tests import models
 
+DDPM_COMMIT = "267b167dc01f0e4e61923ea244e8b988f84deb80"
+
 
 def request(name, dtype="fp32", inputs=None, **more):
     return Request(model=Model(name=str(name), **more), inputs=inputs or Inputs(), shapes=[Shape()], dtype=dtype)
@@ -164,7 +166,7 @@ def test_blocks_crops_denoisers_and_encoders(bench, saved):
 
 def test_real_trained_weights_from_the_hub(diffpace):
     options = "--plan", "dp=2", "--batch", 2, "--steps", 3, "--repeat", 1, "--out", "o", "--json"
-    outcome = diffpace("bench", "google/ddpm-cifar10-32", *options)
+    outcome = diffpace("bench", "google/ddpm-cifar10-32", "--revision", DDPM_COMMIT, *options)
     if "could not be fetched" in outcome.err:
         pytest.skip("needs the Hub")
     assert outcome.status == 0, outcome.err

@@ -24,6 +24,7 @@ class Session:
         request = replace(request, dtype=request.dtype or machine.default_dtype())
         self.warnings = preflight.check_devices(plans, request.threads, launcher)
         with display.task("checking the model"):
+            request = replace(request, model=sources.pin_revision(request.model))
             self.findings = preflight.check_request(request, plans)
         is_random = request.model.name.startswith(sources.PRESET) or request.model.controlnet == "random"
         model = replace(request.model, pipeline=self.findings.pipeline, random_weights=is_random)
@@ -31,7 +32,7 @@ class Session:
 
     def fetch_weights(self) -> None:
         """Apart from loading, so that the first plan's load time holds no download."""
-        if not self.request.model.name.startswith(sources.PRESET) and not sources.is_function(self.request.model):
+        if sources.is_on_hub(self.request.model):
             sources.locate(self.request.model, weights=True)
 
     def outcomes(self, job: Job) -> Iterator[tuple[Job, bytes | Failure]]:

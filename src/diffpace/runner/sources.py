@@ -20,6 +20,7 @@ import transformers
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+from msgspec.structs import replace
 from safetensors import SafetensorError
 from torch import nn
 
@@ -70,6 +71,15 @@ def open_pipeline(model: Model, dtype: torch.dtype, keep_hollow: Callable[[str, 
         return Opened(_call_function(Path(function[1]), function[2], dtype))
     with explained(model.name):
         return _open_folder(locate(model, weights=keep_hollow is not None), model.variant, dtype, keep_hollow)
+
+
+def is_on_hub(model: Model) -> bool:
+    return not (model.name.startswith(PRESET) or is_function(model) or Path(model.name).expanduser().is_dir())
+
+
+def pin_revision(model: Model) -> Model:
+    """Name the commit, so that every plan and machine loads the same files even if the branch moves meanwhile."""
+    return replace(model, revision=locate(model, weights=False).name) if is_on_hub(model) else model
 
 
 def locate(model: Model, *, weights: bool) -> Path:

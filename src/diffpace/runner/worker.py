@@ -51,7 +51,7 @@ def _join(job: Job, channel: Channel) -> Rank:
         torch.backends.cudnn.allow_tf32 = False  # it rounds to 10 bits, and so differently under each plan
     torch.set_num_threads(job.request.threads or max(machine.cores() // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "cpu:gloo",
         store=dist.PrefixStore("group", channel.store),
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
