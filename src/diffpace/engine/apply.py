@@ -45,7 +45,7 @@ def reset(model: Any) -> None:
     runtime.reset()
 
 
-def install(target: Any, plan: Plan, *, own_images: bool = False) -> Runtime:
+def install(target: Any, plan: Plan, *, own_images: bool = False) -> None:
     """`apply` for the commands, which may deal each replica its `own_images` instead of dividing each call."""
     parts = parts_of(target)
     if any(runtime_of(each) for each in (target, *(model.module for model in parts.denoisers))):
@@ -59,11 +59,10 @@ def install(target: Any, plan: Plan, *, own_images: bool = False) -> Runtime:
         _take_device(target, parts)
     runtime = Runtime(parts, build_mesh(plan, own_images=own_images))
     _divide_denoisers(runtime, plan)
-    _divide_the_rest(runtime, parts, plan)
+    _divide_the_rest(runtime, plan)
     runtime.attach()
     if parts.pipeline is None:
         agreement.share_default_generators(runtime.mesh)
-    return runtime
 
 
 def _take_device(target: Any, parts: Parts) -> None:
@@ -98,8 +97,8 @@ def _divide_denoisers(runtime: Runtime, plan: Plan) -> None:
             forbid_whole_weight_methods(module)
 
 
-def _divide_the_rest(runtime: Runtime, parts: Parts, plan: Plan) -> None:
-    team = runtime.mesh.team
+def _divide_the_rest(runtime: Runtime, plan: Plan) -> None:
+    parts, team = runtime.parts, runtime.mesh.team
     encoders = encoders_to_split(parts, plan) if team.size > 1 else {}
     for module in encoders.values():
         encoder.split_encoder(module, team)

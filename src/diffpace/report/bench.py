@@ -14,6 +14,7 @@ from diffpace.errors import InputError
 from diffpace.report.analysis import print_findings
 from diffpace.results.schema import Case, Model, Result
 from diffpace.traces import analyze
+from diffpace.traces.units import format_bytes, format_time
 
 _FINDINGS = 2
 _STATUS_STYLES = {"refused": "yellow", "failed": "red", "timeout": "red"}
@@ -140,20 +141,15 @@ def _cells(case: Case) -> dict[str, str]:
     return {
         "Time": _seconds(case.median_seconds) + (f" ±{spread:.0%}" if len(case.seconds) > 1 else ""),
         "Speed-up": speedup,
-        "Peak memory": _bytes(max(case.peak_memory_bytes)),
+        "Peak memory": format_bytes(max(case.peak_memory_bytes)),
         "Error": f"{quality.relative_error:.1e}" if quality else "",
         "PSNR": f"{quality.psnr:.1f}" if quality else "",
         "Load": _seconds(case.load_seconds),
         "First run": _seconds(case.first_run_seconds),
         **{stage.title(): _seconds(seconds) for stage, seconds in case.stage_seconds.items()},
-        "Sent": _bytes(sum(axis.bytes for axis in case.traffic.values())) if case.traffic else "",
+        "Sent": format_bytes(sum(axis.bytes for axis in case.traffic.values())) if case.traffic else "",
     }
 
 
 def _seconds(value: float | None) -> str:
-    return "" if value is None else f"{value * 1000:.0f} ms" if value < 0.9995 else f"{value:.2f} s"
-
-
-def _bytes(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 3)
-    return f"{count / 1024**power:.{2 if power == 3 else 0}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+    return "" if value is None else format_time(value * 1e6)

@@ -72,8 +72,9 @@ def replace_denoiser(opened: Opened, file: str, dtype: torch.dtype, scratch: Pat
     module: Any = old.module
     module.save_config(scratch)
     with explained(file):
-        if not hasattr(module, "from_single_file") or set(state := load_file(file)) == set(module.state_dict()):
-            new = _from_state(module, load_file(file), dtype)
+        state = load_file(file)
+        if not hasattr(module, "from_single_file") or set(state) == set(module.state_dict()):
+            new = _from_state(module, state, dtype)
         else:
             new = _from_makers_names(module, state, dtype, scratch, file)
     opened.sources.pop(module, None)

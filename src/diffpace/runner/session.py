@@ -9,6 +9,7 @@ from diffpace.errors import InputError
 from diffpace.plan import Plan
 from diffpace.report.progress import Display
 from diffpace.runner import launch, machine, peers, preflight, sources
+from diffpace.runner.adjustments import RANDOM_CONTROLNET
 from diffpace.runner.channel import Failure
 from diffpace.runner.request import Job, Request, Shape
 
@@ -26,7 +27,7 @@ class Session:
         with display.task("checking the model"):
             request = replace(request, model=sources.pin_revision(request.model))
             self.findings = preflight.check_request(request, plans)
-        is_random = request.model.name.startswith(sources.PRESET) or request.model.controlnet == "random"
+        is_random = request.model.name.startswith(sources.PRESET) or request.model.controlnet == RANDOM_CONTROLNET
         model = replace(request.model, pipeline=self.findings.pipeline, random_weights=is_random)
         self.request = replace(request, model=model)
 
