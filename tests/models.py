@@ -39,6 +39,13 @@ def pipeline(family, dtype=torch.float32):
     return opened.pipeline, call
 
 
+def mini():
+    """The trained model, and the arguments of its call."""
+    opened = open_pipeline(Model(name="flux-mini"), torch.float32, lambda *_: False)
+    opened.pipeline.set_progress_bar_config(disable=True)
+    return opened.pipeline, {**opened.call, "prompt": "a red circle on a blue background", "output_type": "np"}
+
+
 def generate(pipe, call, seed=0, **changes):
     return pictures_of(pipe(**{"generator": torch.Generator().manual_seed(seed), **call, **changes}))
 
@@ -124,6 +131,16 @@ def inputs(family, rows=5, columns=5, text=7, batch=2, seed=0):
     if family == "sdxl":
         return {"sample": latent, "timestep": timestep, "encoder_attention_mask": padding} | prompt
     return {"sample": latent, "timestep": timestep}
+
+
+def trajectory(family, steps, drift=0.1, **shape):
+    """The calls of one generation on a bare denoiser: the timestep falls, and the noise drifts towards other noise."""
+    start, end = inputs(family, **shape), inputs(family, **shape, seed=1)
+    noise = "sample" if family in UNETS else "hidden_states"
+    return [
+        start | {noise: torch.lerp(start[noise], end[noise], drift * step), "timestep": start["timestep"] * 0.999**step}
+        for step in range(steps)
+    ]
 
 
 def cast(arguments, dtype):

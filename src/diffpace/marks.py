@@ -11,7 +11,8 @@ A mark is ``diffpace:KIND key=value ...``:
 A ``collective`` range covers the launch of one operation, and the ``wait`` with the same axis and sequence number
 covers the time that the caller then spends on its result. ``seq`` counts from 0 on each axis and is the same on every
 member of the group, whose global ``ranks`` are listed. ``bytes`` is the size of this rank's input. A ring's step is one
-``send``, which also receives, and whose ``peer`` is the next rank. Values hold no space, quote or backslash: the
+``send``, which also receives, and whose ``peer`` is the next rank. A ``send`` or ``recv`` between stages involves its
+``peer`` only, and each rank numbers those from -1 downwards. Values hold no space, quote or backslash: the
 profiler writes names into JSON without escaping.
 """
 

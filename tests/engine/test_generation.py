@@ -85,17 +85,29 @@ def sizes_a_b_a(family, plan):
     def fail(*_):
         raise KeyError("planted")
 
+    call["num_inference_steps"] = 3
     first = models.generate(pipe, call)
-    models.generate(pipe, call, height=32, width=64)
+    models.generate(pipe, call, height=128, width=64)
     with pytest.raises(KeyError, match="planted"):
         models.generate(pipe, call, callback_on_step_end=fail)
     assert runtime_of(pipe).generation.stage is None
     return (models.generate(pipe, call) == first).all()
 
 
-@pytest.mark.parametrize(("family", "plan"), [("flux", "tp=2,ulysses=2"), ("wan", "cfg=2,ring=2")])
+@pytest.mark.parametrize(
+    ("family", "plan"),
+    [
+        ("flux", "tp=2,ulysses=2"),
+        ("wan", "cfg=2,ring=2"),
+        ("flux", "cache,cache.fn=1,cache.warmup=0,cache.threshold=1,cache.taylor=1"),
+        ("wan", "cfg=2,cache,cache.fn=1,cache.warmup=0,cache.threshold=1"),
+        ("flux", "patch=2,patch.warmup=1"),
+        ("sdxl", "patch=2,patch.warmup=1"),
+        ("sd3", "pp=2"),
+    ],
+)
 def test_no_state_outlives_a_call_even_one_that_raised(on_ranks, family, plan):
-    assert all(on_ranks(4, sizes_a_b_a, family, plan))
+    assert all(on_ranks(Plan.parse(plan).devices, sizes_a_b_a, family, plan))
 
 
 def guided(family, plan, changes):

@@ -22,7 +22,7 @@ def bench(
     options: Options | None = None,
     profile_options: ProfileOptions | None = None,
 ) -> int:
-    """Time plans beside stock diffusers, and check that their pictures are the same.
+    """Time plans beside stock diffusers, and check their pictures against its own.
 
     Example: `diffpace bench black-forest-labs/FLUX.1-dev --plan ulysses=2 --plan tp=2 --size 1024 --profile`
 

@@ -24,7 +24,7 @@ _GENERATION, _MODEL, _RUNNING, PROFILING = (
 )
 
 ModelName = Annotated[
-    str, Parameter(help="A Hub id, a folder, file.py:function that returns a pipeline, or random:NAME for a preset.")
+    str, Parameter(help="A Hub id, a folder, file.py:function that returns a pipeline, flux-mini, or random:NAME.")
 ]
 Json = Annotated[bool, Parameter(help="Print one JSON document on standard output, and nothing else.")]
 Baseline = Annotated[

@@ -8,11 +8,17 @@ import torch.distributed as dist
 
 from diffpace.engine import agreement, encoder, fsdp, tensor, vae
 from diffpace.engine.attention import ParallelAttention, replace_processors, tune_blocks
-from diffpace.engine.check import check_plan, divides_blocks, encoders_to_split
+from diffpace.engine.cache import Cache
+from diffpace.engine.chain import link_blocks, why_no_chain
+from diffpace.engine.check import changes_weights, check_plan, cuts_tokens, divides_blocks, encoders_to_split
+from diffpace.engine.displaced import Displaced
 from diffpace.engine.guards import forbid_whole_weight_methods
 from diffpace.engine.mesh import build_mesh, check_world, join_group_from_environment
-from diffpace.engine.parts import Parts, parts_of
-from diffpace.engine.runtime import Runtime, runtime_of
+from diffpace.engine.parts import Denoiser, Parts, parts_of
+from diffpace.engine.quantized import quantize_model
+from diffpace.engine.runtime import Method, Runtime, runtime_of
+from diffpace.engine.stages import Stages
+from diffpace.engine.strips import DisplacedStrips
 from diffpace.engine.tokens import TokenHooks
 from diffpace.errors import PlanError, PlanWarning
 from diffpace.plan import Plan
@@ -57,9 +63,10 @@ def install(target: Any, plan: Plan, *, own_images: bool = False) -> None:
 
     if plan.devices > 1:
         _take_device(target, parts)
-    runtime = Runtime(parts, build_mesh(plan, own_images=own_images))
-    _divide_denoisers(runtime, plan)
-    _divide_the_rest(runtime, plan)
+    runtime = Runtime(parts, plan, build_mesh(plan, own_images=own_images))
+    for model in parts.denoisers:
+        _change_denoiser(runtime, model)
+    _change_the_rest(runtime)
     runtime.attach()
     if parts.pipeline is None:
         agreement.share_default_generators(runtime.mesh)
@@ -78,34 +85,57 @@ def _take_device(target: Any, parts: Parts) -> None:
         torch.cuda.set_device(gpu)
 
 
-def _divide_denoisers(runtime: Runtime, plan: Plan) -> None:
-    mesh = runtime.mesh
-    parallel = ParallelAttention(mesh, runtime.shards, overlap=plan.overlap)
-    for model in runtime.parts.denoisers:
-        module, family, seal = model.module, model.family, runtime.seals[model.name]
-        if family and divides_blocks(plan):
-            seal.processors = replace_processors(module, family, parallel)
-            if plan.tuned:
-                tune_blocks(module, family)
-            if runtime.shards.count > 1:
-                seal.token_hooks = TokenHooks(module, family, runtime.shards)
-            if plan.tp > 1:
-                seal.add_shares(tensor.divide_model(module, family, mesh.tp))
-        if plan.fsdp > 1:  # last, since it spreads whatever tensor parallelism left on this rank
-            fsdp.spread_weights(model, mesh, overlap=plan.overlap)
-        if plan.tp * plan.fsdp > 1:
-            forbid_whole_weight_methods(module)
+def _change_denoiser(runtime: Runtime, model: Denoiser) -> None:
+    plan, mesh, seal = runtime.plan, runtime.mesh, runtime.seals[model.name]
+    module, family = model.module, model.family
+    if family and divides_blocks(plan) and plan.tuned:
+        tune_blocks(module, family)
+    if (plan.cache or plan.pp * plan.patch > 1) and why_no_chain(model) is None:
+        link_blocks(model, lambda: runtime.generation.call)
+    if method := _method_for(runtime, model):  # early, since pp drops blocks that nothing need then work on
+        runtime.methods[model.name] = method
+    if family and divides_blocks(plan):
+        seal.processors = replace_processors(module, family, ParallelAttention(mesh, runtime.shards, plan))
+        if cuts_tokens(plan, family):
+            seal.token_hooks = TokenHooks(module, family, runtime.shards)
+    if plan.quant:
+        quantize_model(module, plan.quant)
+    if family and plan.tp > 1:
+        seal.add_shares(tensor.divide_model(module, family, mesh.tp))
+    if plan.fsdp > 1:  # last, since it spreads whatever tensor parallelism left on this rank
+        may_skip = method.middle if isinstance(method, Cache) else range(0)
+        fsdp.spread_weights(model, mesh, overlap=plan.overlap, may_skip=may_skip)
+    if changes_weights(plan):
+        forbid_whole_weight_methods(module)
 
 
-def _divide_the_rest(runtime: Runtime, plan: Plan) -> None:
-    parts, team = runtime.parts, runtime.mesh.team
-    encoders = encoders_to_split(parts, plan) if team.size > 1 else {}
-    for module in encoders.values():
-        encoder.split_encoder(module, team)
+def _method_for(runtime: Runtime, model: Denoiser) -> Method | None:
+    """A ControlNet is neither cached nor staged, since every block of it has an output of its own."""
+    plan, mesh, shards = runtime.plan, runtime.mesh, runtime.shards
+    if plan.patch > 1 and model.family and model.family.strips:
+        return DisplacedStrips(plan, model, mesh.patch, shards, lambda: runtime.in_pipeline_call)
+    if plan.patch > 1:
+        return Displaced(plan, mesh.patch, shards)
+    if plan.pp > 1 and not model.is_controlnet:
+        return Stages(plan, model, mesh.pp, shards)
+    if plan.cache and not model.is_controlnet:
+        return Cache(plan, model, mesh, shards)
+    return None
+
+
+def _change_the_rest(runtime: Runtime) -> None:
+    plan, parts, team = runtime.plan, runtime.parts, runtime.mesh.team
+    split = encoders_to_split(parts, plan) if team.size > 1 else {}
+    changed = parts.encoders if plan.quant_encoder else split
+    for name, module in changed.items():
+        if plan.quant_encoder:
+            quantize_model(module, plan.quant_encoder)
+        if name in split:
+            encoder.split_encoder(module, team)
         forbid_whole_weight_methods(module)
     if team.size > 1 and plan.vae != "whole" and vae.why_not_split(parts.vae) is None:
         vae.split_decoder(parts.vae, team, lambda: runtime.in_pipeline_call)
-    if parts.pipeline is not None and plan.tp * plan.fsdp > 1:
+    if parts.pipeline is not None and changes_weights(plan):
         forbid_whole_weight_methods(parts.pipeline)
-    elif encoders:  # adapters for the denoiser alone can still be loaded
+    elif changed:  # adapters for the denoiser alone can still be loaded
         forbid_whole_weight_methods(parts.pipeline, only_saving=True)

@@ -15,6 +15,7 @@ from diffpace.errors import PlanError
 from diffpace.families.attention import Exchange, Role
 from diffpace.families.description import Cut, Family
 from diffpace.families.paths import find
+from diffpace.plan import Plan
 from diffpace.private.diffusers import attention
 
 _HEAD_GROUPS = 2
@@ -54,10 +55,11 @@ class _Checked:
 class ParallelAttention:
     """Implements `families.attention.Parallel`."""
 
-    def __init__(self, mesh: Mesh, shards: Shards, *, overlap: bool) -> None:
+    def __init__(self, mesh: Mesh, shards: Shards, plan: Plan) -> None:
         self._mesh = mesh
         self._shards = shards
-        self._overlap = overlap
+        self._overlap = plan.overlap
+        self._wire = plan.wire
 
     def length(self, stream: str, shard: Tensor) -> int:
         return self._shards.length(stream) if self._shards.active else shard.shape[1]
@@ -69,7 +71,7 @@ class ParallelAttention:
         return self._shards.gather(shard, stream)
 
     def exchange(self, streams: tuple[str, ...], mask: Tensor | None, backend: Any, covered: bool = False) -> Exchange:
-        mesh, shards = self._mesh, self._shards
+        mesh, shards, call = self._mesh, self._shards, self._shards.call
         is_sharded = bool(streams) and shards.active
         sizes = shards.sizes(streams) if is_sharded else []
         if mask is not None:
@@ -80,29 +82,34 @@ class ParallelAttention:
 
         def kernel(query: Tensor, key: Tensor, value: Tensor, heads: range) -> Tensor:
             own_mask = take(mask, 1, [heads]) if mask is not None and mask_has_heads else mask
-            if len(sizes) > 1:
-                blocks = [sum(block) for block in sizes]
-                return ring_attention(mesh.ring, blocks, query, key, value, own_mask, overlap=self._overlap)
+            if is_sharded and mesh.ring.size > 1:
+                blocks, overlap = [sum(block) for block in sizes], self._overlap
+                return ring_attention(mesh.ring, blocks, query, key, value, own_mask, overlap=overlap, wire=self._wire)
+            if streams and heads and call is not None and call.all_keys is not None:
+                key, value = call.all_keys(call, streams, key, value)
             return attention(query, key, value, own_mask, backend) if query.numel() else query
 
         exchange: Exchange = LocalExchange(kernel)
         if is_sharded and mesh.ulysses.size > 1:
             groups = _HEAD_GROUPS if self._overlap and not covered else 1
-            tokens = sizes[mesh.ring.index]
-            exchange = UlyssesExchange(mesh.ulysses, tokens, kernel, groups=groups, overlap=self._overlap)
+            tokens = sizes[shards.slab.number]
+            exchange = UlyssesExchange(
+                mesh.ulysses, tokens, kernel, groups=groups, overlap=self._overlap, wire=self._wire
+            )
         return _Checked(exchange, shards, sizes) if is_sharded else exchange
 
     def _in_rank_order(self, mask: Tensor, streams: tuple[str, ...]) -> Tensor:
-        """Attention meets keys as text0, image0, text1, image1, ..., and the queries of its own block of the ring."""
-        shards, width = self._shards, self._mesh.ulysses.size
+        """Attention meets keys as text0, image0, text1, image1, ..., and the queries of its own slab."""
+        shards = self._shards
         total = sum(map(shards.length, streams))
         if {mask.shape[2], mask.shape[3]} - {1, total}:
             raise PlanError(
                 f"attention_mask has the shape {tuple(mask.shape)}, where the {' and '.join(streams)} tokens need "
                 f"{(*mask.shape[:2], 1, total)} or {(*mask.shape[:2], total, total)}."
             )
-        first = self._mesh.ring.index * width
-        mask = _select(mask, 2, shards.spans(streams, range(first, first + width)))
+        mask = _select(mask, 2, shards.spans(streams, shards.of_slab))
+        if shards.call is not None and shards.call.keys_are_whole:
+            return mask
         return _select(mask, 3, shards.spans(streams, range(shards.count)))
 
 

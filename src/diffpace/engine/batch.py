@@ -35,6 +35,7 @@ def split_batch(axis: Axis, model: Denoiser, call: Call, run: Run, arguments: Ar
     every_share = shares(batch, axis.size)
     share = every_share[axis.index]
     rows = share or range(1)  # a rank with no sample still takes part in the model's own collectives
+    call.repeats_a_sample |= not share
     call.rows = (call.rows or range(batch))[rows.start : rows.stop]
     unbatched = model.family.unbatched if model.family else {}
     lists = model.family.batched_lists if model.family else ()

@@ -34,6 +34,8 @@ class Axis:
         self.index = 0 if group is None else group.rank()
         self.calls = 0
         self.bytes = 0
+        self._transfers = 0
+        self._members = ",".join(map(str, self.ranks))
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks. May overwrite its argument."""
@@ -42,25 +44,28 @@ class Axis:
         tensor = tensor.contiguous()  # gloo sums a strided tensor wrongly, without an error
         return self._start("all_reduce", tensor, tensor, lambda: [dist.all_reduce(tensor, **self._options)])()
 
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        """The first rank's tensor. May overwrite its argument."""
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        """One rank's tensor. May overwrite its argument."""
         if self.size == 1:
             return tensor
         tensor = tensor.contiguous()
         return self._start(
-            "broadcast", tensor, tensor, lambda: [dist.broadcast(tensor, self.ranks[0], **self._options)]
+            "broadcast", tensor, tensor, lambda: [dist.broadcast(tensor, self.ranks[source], **self._options)]
         )()
 
-    def all_gather_into(self, output: Tensor, piece: Tensor) -> None:
-        self._start("all_gather", piece, output, lambda: [all_gather_single(output, piece, **self._options)])()
+    def all_gather_into(self, output: Tensor, piece: Tensor) -> Pending:
+        return self._start("all_gather", piece, output, lambda: [all_gather_single(output, piece, **self._options)])
 
-    def stack(self, tensor: Tensor) -> Tensor:
+    def start_stack(self, tensor: Tensor) -> Pending:
         """Every rank's tensor, all of one shape, along a new first dimension."""
         if self.size == 1:
-            return tensor[None]
-        output = tensor.new_empty(self.size, *tensor.shape)
-        self.all_gather_into(output.view(-1), tensor.contiguous().view(-1))
-        return output
+            return lambda: tensor[None]
+        shape = self.size, *tensor.shape
+        arrived = self.all_gather_into(tensor.new_empty(self.size * tensor.numel()), tensor.contiguous().view(-1))
+        return lambda: arrived().view(shape)
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        return self.start_stack(tensor)()
 
     def concatenate(self, piece: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
         """Every rank's piece, joined along a dimension in which they have the given sizes."""
@@ -89,15 +94,24 @@ class Axis:
         ]
         return self._start("send", tensor, output, lambda: dist.batch_isend_irecv(operations), peer=after)
 
+    def send(self, tensor: Tensor, target: int) -> Pending:
+        tensor, peer = tensor.contiguous(), self.ranks[target]
+        return self._start("send", tensor, tensor, lambda: [dist.isend(tensor, peer, self.group)], peer=peer)
+
+    def receive(self, buffer: Tensor, source: int) -> Pending:
+        peer = self.ranks[source]
+        return self._start("recv", buffer, buffer, lambda: [dist.irecv(buffer, peer, self.group)], peer=peer)
+
     @property
     def _options(self) -> dict[str, Any]:
         return {"group": self.group, "async_op": True}
 
     def _start(self, op: str, sent: Tensor, result: Tensor, launch: Callable[[], list[Any]], **more: int) -> Pending:
-        sequence = self.calls
+        # A stage's transfers are not every member's, so they are numbered apart from the collectives, downwards.
+        self._transfers += (is_transfer := sent is result and "peer" in more)
         self.calls += 1
-        self.bytes += sent.nbytes
-        ranks = ",".join(map(str, self.ranks))
+        self.bytes += 0 if op == "recv" else sent.nbytes
+        sequence, ranks = -self._transfers if is_transfer else self.calls - self._transfers - 1, self._members
         with mark("collective", op=op, axis=self.name, bytes=sent.nbytes, seq=sequence, ranks=ranks, **more):
             works = [] if sent.is_meta else launch()
 

@@ -23,10 +23,11 @@ class _CountedAllGather:
         return torch.empty(size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
-        self._axis.all_gather_into(output_tensor, input_tensor)
+        self._axis.all_gather_into(output_tensor, input_tensor)()
 
 
-def spread_weights(model: Denoiser, mesh: Mesh, *, overlap: bool) -> None:
+def spread_weights(model: Denoiser, mesh: Mesh, *, overlap: bool, may_skip: range) -> None:
+    """`may_skip` are the blocks that a cache skips on a hit."""
     model.module.requires_grad_(False)  # trainable parameters would have to share one dtype
     blocks = list(model.blocks().values())
     unit: Any
@@ -35,8 +36,15 @@ def spread_weights(model: Denoiser, mesh: Mesh, *, overlap: bool) -> None:
         unit.set_custom_all_gather(_CountedAllGather(mesh.fsdp))
     # Only a transformer's blocks are sure to run in the order in which they are listed.
     in_order: list[Any] = [block for block, kind in blocks if kind.streams and overlap]
-    for block, following in pairwise(in_order):
-        block.set_modules_to_forward_prefetch([following])
+    for index, (block, following) in enumerate(pairwise(in_order)):
+        if (index in may_skip) == (index + 1 in may_skip):
+            block.set_modules_to_forward_prefetch([following])
+
+
+def lend_weights(block: Any) -> None:
+    """Take part in the gather of a block that this rank skips and another runs."""
+    block.unshard()
+    block.reshard()
 
 
 def recover(model: Denoiser) -> None:

@@ -1,12 +1,30 @@
 """A Generation owns all the state of one pipeline call. Nothing outlives it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from diffpace.engine.branches import Branch
+from diffpace.engine.chain import BlockCall
 from diffpace.engine.collectives import mark
-from diffpace.engine.guidance import Branches
+from diffpace.engine.guidance import Deferred
+
+Place = tuple[int, int]
+"""A block, and a count of the exchanges within it: the same point of the model at every step."""
+
+
+class Decision(NamedTuple):
+    """What the cache did with one call."""
+
+    step: int
+    model: str
+    branch: int
+    hit: bool
+    distance: float | None
 
 
 class Observer:
@@ -15,6 +33,8 @@ class Observer:
     def stage_begins(self, stage: str) -> None: ...
 
     def step_begins(self, step: int) -> None: ...
+
+    def cache_decided(self, decision: Decision) -> None: ...
 
 
 _observers: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
@@ -29,16 +49,55 @@ def observe(*observers: Observer) -> Iterator[None]:
         _observers.reset(token)
 
 
+def announce(decision: Decision) -> None:
+    for observer in _observers.get():
+        observer.cache_decided(decision)
+
+
+class Slab(NamedTuple):
+    """The tokens that one Ulysses group works on: a block of the ring, a patch, or all of them."""
+
+    total: int
+    number: int
+    join: Callable[[Tensor, list[int]], Tensor]
+    """The whole output from this slab's, given the tokens of each slab."""
+
+
 @dataclass
 class Call:
     """One call of a denoiser, as this rank runs it."""
 
+    step: int
     branch: int
     """How many calls the same model had earlier in this step."""
+    history: Branch | None = None
+    """What it continues, under a technique that carries state from step to step."""
     rows: range | None = None
     """This rank's samples, where the batch is divided."""
+    repeats_a_sample: bool = False
+    """This rank has no sample of its own, and runs one only to take part in the collectives."""
+    is_dealt: bool = False
+    """The other ranks of the cfg axis are running other branches."""
+    is_spare: bool = False
+    """This rank was dealt no branch, and its result will be dropped."""
+    slab: Slab | None = None
+    """None where tokens are not cut."""
     lengths: dict[str, int] = field(default_factory=dict)
     """The whole length of each stream that has been cut."""
+    route: Callable[[BlockCall], Any] | None = None
+    """Takes the calls of a transformer's blocks."""
+    all_keys: "Callable[[Call, tuple[str, ...], Tensor, Tensor], tuple[Tensor, Tensor]] | None" = None
+    """From this slab's keys and values of some streams, those of all slabs, the others' being stale."""
+    keys_are_whole: bool = False
+    """They then come in the order of the whole streams, and not shard after shard."""
+    _place: Place = (0, 0)
+
+    def enter_block(self, index: int) -> None:
+        self._place = index, 0
+
+    def next_place(self) -> Place:
+        self._place = self._place[0], self._place[1] + 1
+        return self._place
 
 
 class Generation:
@@ -47,8 +106,10 @@ class Generation:
         self.stage: str | None = None
         self.call: Call | None = None
         self.inputs_checked = False
-        self.deferred: dict[str, Branches] = {}
+        self.deferred: dict[str, Deferred] = {}
         """Calls that guidance parallelism has put off, which must run before the step ends."""
+        self.branches: dict[str, list[Branch]] = {}
+        """By model."""
         self._calls_in_step: dict[str, int] = {}
         self._in_step = False
         self._stage_mark, self._step_mark = ExitStack(), ExitStack()
@@ -72,7 +133,7 @@ class Generation:
             self._step_mark.enter_context(mark("step", index=self.step))
         branch = self._calls_in_step.get(model, 0)
         self._calls_in_step[model] = branch + 1
-        return Call(branch)
+        return Call(self.step, branch)
 
     @contextmanager
     def running(self, call: Call) -> Iterator[None]:
@@ -89,8 +150,8 @@ class Generation:
     def next_step(self) -> None:
         """Does nothing if no model has been called since the last step, as when a step has two schedulers."""
         if self._calls_in_step:
-            for branches in self.deferred.values():
-                branches.run()
+            for calls in self.deferred.values():
+                calls.run()
             self.deferred.clear()
             self.leave_step()
             self._calls_in_step.clear()
@@ -98,5 +159,6 @@ class Generation:
 
     def close(self) -> None:
         self.deferred.clear()
+        self.branches.clear()
         self.leave_step()
         self._stage_mark.close()

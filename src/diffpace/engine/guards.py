@@ -11,17 +11,13 @@ from diffpace.engine.parts import Denoiser
 from diffpace.engine.tokens import TokenHooks
 from diffpace.errors import PlanError
 
-_SAVE = "cannot be saved: this rank holds only a share of its weights. Save it before diffpace.apply."
-_ADAPT = "has divided weights, so it takes no adapter. Load and fuse the adapter before diffpace.apply."
+_SAVE = "cannot be saved: the plan has divided or quantized its weights. Save it before diffpace.apply."
+_ADAPT = "has divided or quantized weights, so it takes no adapter. Load and fuse the adapter before diffpace.apply."
 _NEEDS_WHOLE_WEIGHTS = {
-    "save_pretrained": _SAVE,
-    "push_to_hub": _SAVE,
-    "load_lora_weights": _ADAPT,
-    "load_lora_adapter": _ADAPT,
-    "add_adapter": _ADAPT,
-    "load_adapter": _ADAPT,
-    "load_ip_adapter": _ADAPT,
-    "fuse_qkv_projections": "has divided weights, so its projections cannot be fused. Leave the call out.",
+    **dict.fromkeys(("save_pretrained", "push_to_hub"), _SAVE),
+    **dict.fromkeys(("load_lora_weights", "load_lora_adapter", "add_adapter", "load_adapter"), _ADAPT),
+    **dict.fromkeys(("load_ip_adapter", "fuse_lora", "unfuse_lora"), _ADAPT),
+    "fuse_qkv_projections": "has divided or quantized weights, so its projections cannot be fused. Leave the call out.",
 }
 
 
@@ -56,7 +52,7 @@ class Seal:
             self.token_hooks.follow_replacements()
         for name in self.model.family.unsupported if self.model.family else ():
             if arguments.get(name) is not None:
-                raise PlanError(f"{self.model.title} cannot take {name} on several devices. Use the plan single.")
+                raise PlanError(f"{self.model.title} cannot take {name} under this plan. Use the plan single.")
         for path, (attn, processor) in self.processors.items():
             if attn.processor is not processor:
                 raise PlanError(

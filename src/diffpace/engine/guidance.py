@@ -7,7 +7,8 @@ equally often and in the same order, which FSDP and NCCL both need.
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,9 @@ from torch import Tensor
 from diffpace.engine.collectives import Axis
 from diffpace.engine.instances import map_leaves
 from diffpace.errors import PlanWarning
+
+if TYPE_CHECKING:
+    from diffpace.engine.generation import Call
 
 
 class Promise(Tensor):
@@ -28,21 +32,27 @@ class Promise(Tensor):
         return func(*args, **kwargs)
 
 
-class Branches:
+class _Job(NamedTuple):
+    number: int
+    call: "Call"
+    compute: Callable[[], Tensor]
+
+
+class Deferred:
     """Calls of one denoiser on inputs of one shape, which have not run yet."""
 
     def __init__(self, axis: Axis) -> None:
         self._axis = axis
-        self._waiting: list[Callable[[], Tensor]] = []
-        self._results: list[Tensor] = []
+        self._waiting: list[_Job] = []
+        self._results: dict[int, Tensor] = {}
 
-    def defer(self, compute: Callable[[], Tensor]) -> Tensor:
-        index = len(self._results) + len(self._waiting)
-        self._waiting.append(compute)
+    def defer(self, call: "Call", compute: Callable[[], Tensor]) -> Tensor:
+        number = len(self._results) + len(self._waiting)
+        self._waiting.append(_Job(number, call, compute))
 
         def resolve() -> Tensor:
             self.run()
-            return self._results[index]
+            return self._results[number]
 
         promise = torch.empty(0).as_subclass(Promise)
         promise.resolve = resolve
@@ -52,10 +62,27 @@ class Branches:
         axis = self._axis
         if len(self._waiting) == 1 and not self._results:
             warn_of_no_guidance(axis)
-        while self._waiting:
-            dealt, self._waiting = self._waiting[: axis.size], self._waiting[axis.size :]
-            own = dealt[axis.index % len(dealt)]()
-            self._results += [own] if len(dealt) == 1 else [each.clone() for each in axis.stack(own)[: len(dealt)]]
+        for turn in zip_longest(*self._deal()):
+            jobs = {rank: job for rank, job in enumerate(turn) if job is not None}
+            own = jobs.get(axis.index) or next(iter(jobs.values()))
+            own.call.is_dealt, own.call.is_spare = True, axis.index not in jobs
+            result = own.compute()
+            if len(jobs) == 1 and own.call.history is None:  # every rank has just computed the same
+                self._results[own.number] = result
+            else:
+                results = axis.stack(result)
+                self._results |= {job.number: results[rank].clone() for rank, job in jobs.items()}
+
+    def _deal(self) -> list[list[_Job]]:
+        """A branch with a history stays with the rank that holds it. The others go where there is least to do."""
+        queues: list[list[_Job]] = [[] for _ in range(self._axis.size)]
+        waiting, self._waiting = self._waiting, []
+        for job in sorted(waiting, key=lambda job: job.call.history is None or job.call.history.owner is None):
+            rank, branch = queues.index(min(queues, key=len)), job.call.history
+            if branch is not None:
+                rank = branch.owner = rank if branch.owner is None else branch.owner
+            queues[rank].append(job)
+        return queues
 
 
 def warn_of_no_guidance(axis: Axis) -> None:

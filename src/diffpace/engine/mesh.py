@@ -21,6 +21,8 @@ class Mesh:
     """Where tensors must be for the backend to send them."""
     dp: Axis
     cfg: Axis
+    pp: Axis
+    patch: Axis
     ring: Axis
     ulysses: Axis
     tp: Axis
@@ -31,7 +33,7 @@ class Mesh:
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        return self.dp, self.cfg, self.ring, self.ulysses, self.tp, self.fsdp, self.team
+        return *(getattr(self, name) for name in AXES), self.fsdp, self.team
 
 
 def check_world(plan: Plan) -> None:

@@ -21,7 +21,11 @@ class Denoiser:
         self.family: Family | None = family_of(module)
         self.is_controlnet = name.startswith("controlnet")
         self.argument_names = positional_names(type(module).forward)
-        self.attention: dict[str, Any] = {path: m for path, m in module.named_modules() if hasattr(m, "set_processor")}
+        self.attention: dict[str, Any] = {}
+        self.find_attention()
+
+    def find_attention(self) -> None:
+        self.attention = {path: each for path, each in self.module.named_modules() if hasattr(each, "set_processor")}
 
     @property
     def title(self) -> str:

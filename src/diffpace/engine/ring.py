@@ -7,28 +7,37 @@ import torch
 from torch import Tensor
 
 from diffpace.engine.collectives import Axis
+from diffpace.engine.wire import pack_pair, unpack_pair
 from diffpace.private.torch import attention_with_lse
 
 
 def ring_attention(
-    axis: Axis, tokens: list[int], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, overlap: bool
+    axis: Axis,
+    tokens: list[int],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *,
+    overlap: bool,
+    wire: str | None,
 ) -> Tensor:
     """Tensors are [batch, tokens, heads, width], with `tokens[i]` on rank i. The mask's keys are in that order."""
-    batch, _, heads, width = key.shape
+    batch, _, heads, _ = key.shape
     if heads == 0:  # true of the whole ring
         return query
     bias = None if mask is None else _finite_bias(mask, query.dtype).expand(-1, -1, -1, sum(tokens))
-    block = torch.stack([key, value])
+    block = pack_pair(key, value, wire)
     total: tuple[Tensor, Tensor] | None = None
     for turn in range(axis.size):
         source = (axis.index - turn) % axis.size
         is_last = turn == axis.size - 1
-        arriving = None if is_last else axis.shift(block, (2, batch, tokens[source - 1], heads, width))
+        arriving = None if is_last else axis.shift(block, (batch, tokens[source - 1], *block.shape[2:]))
         if arriving and not overlap:
             arriving()
         if tokens[source] and query.numel():
             block_bias = None if bias is None else bias.narrow(3, sum(tokens[:source]), tokens[source])
-            keys, values = block.transpose(2, 3)
+            keys, values = unpack_pair(block.transpose(1, 2), key, wire)
             out, lse = attention_with_lse(query.transpose(1, 2), keys, values, block_bias)
             total = _merge(total, out.float(), lse[..., None])
         if arriving:

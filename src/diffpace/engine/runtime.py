@@ -11,18 +11,23 @@ from torch import Tensor
 
 from diffpace.engine import agreement, fsdp
 from diffpace.engine.batch import Arguments, Run, prove_split, sample_of, split_batch
+from diffpace.engine.branches import continued_branch
 from diffpace.engine.collectives import mark
 from diffpace.engine.generation import Call, Generation
 from diffpace.engine.guards import Seal
-from diffpace.engine.guidance import Branches, warn_of_no_guidance
+from diffpace.engine.guidance import Deferred, warn_of_no_guidance
 from diffpace.engine.instances import map_leaves, override, positional_names, shapes_of
 from diffpace.engine.mesh import Mesh
 from diffpace.engine.parts import Denoiser, Parts
 from diffpace.engine.tokens import Shards
 from diffpace.errors import PlanError, PlanWarning
+from diffpace.plan import Plan
 from diffpace.private.torch import is_profiling
 
 _ATTRIBUTE = "diffpace_runtime"
+
+Method = Callable[[Call, Callable[[], Any]], Any]
+"""A technique that carries state from step to step. It is given a call, and a function that runs the stock model."""
 
 
 def runtime_of(target: object) -> "Runtime | None":
@@ -30,13 +35,16 @@ def runtime_of(target: object) -> "Runtime | None":
 
 
 class Runtime:
-    def __init__(self, parts: Parts, mesh: Mesh) -> None:
+    def __init__(self, parts: Parts, plan: Plan, mesh: Mesh) -> None:
         self.parts = parts
+        self.plan = plan
         self.mesh = mesh
         self.generation = Generation()
         self.in_pipeline_call = False
         self.shards = Shards(mesh, lambda: self.generation.call)
         self.seals = {model.name: Seal(model) for model in parts.denoisers}
+        self.methods: dict[str, Method] = {}
+        self._first_bare_sample: Tensor | None = None
         self._last_bare_call: tuple[float, list[tuple[int, ...]]] | None = None
         self._proven: set[str] = set()
 
@@ -48,7 +56,7 @@ class Runtime:
 
     def reset(self) -> None:
         self.generation.close()
-        self.generation, self._last_bare_call = Generation(), None
+        self.generation, self._last_bare_call, self._first_bare_sample = Generation(), None, None
 
     def _wrap_call(self, target: Any, around: Callable[..., Any]) -> None:
         stock = type(target).__call__
@@ -65,6 +73,7 @@ class Runtime:
     def _call_pipeline(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments) -> Any:
         pipeline: Any = self.parts.pipeline
         arguments = dict(zip(positional_names(type(pipeline).__call__), args, strict=False)) | kwargs
+        changed = _with_steps(self.plan, arguments)
         self.reset()
         generation = self.generation
         with ExitStack() as stack:
@@ -72,11 +81,11 @@ class Runtime:
             stack.callback(setattr, self, "in_pipeline_call", False)
             self.in_pipeline_call = True
             generation.enter_stage("encode")
-            shared = stack.enter_context(agreement.shared_noise(self.mesh, arguments))
+            changed |= stack.enter_context(agreement.shared_noise(self.mesh, arguments))
             # Steps are told by the scheduler and not by the timestep, whose value the host would have to wait for.
             stack.enter_context(_tap(getattr(pipeline, "scheduler", None), "step", after=generation.next_step))
             stack.enter_context(_tap(self.parts.vae, "decode", before=partial(generation.enter_stage, "decode")))
-            return stock(**arguments | shared) if shared else stock(*args, **kwargs)
+            return stock(**arguments | changed) if changed else stock(*args, **kwargs)
 
     def _call_denoiser(self, model: Denoiser, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         arguments = dict(zip(model.argument_names, args, strict=False)) | kwargs
@@ -86,8 +95,12 @@ class Runtime:
             else:
                 self._infer_generation(model, arguments)
                 stack.callback(self.generation.leave_step)
+                stack.push(lambda error, *_: self.reset() if error else None)
             call = self.generation.begin_call(model.name)
-            if all(axis.size == 1 for axis in self.mesh.axes):
+            if model.name in self.methods:
+                branches = self.generation.branches.setdefault(model.name, [])
+                call.history = continued_branch(branches, call.step, sample_of(model, arguments), arguments)
+            elif all(axis.size == 1 for axis in self.mesh.axes):
                 with self.generation.running(call), _marked_blocks(model):
                     return stock(*args, **kwargs)
 
@@ -105,12 +118,17 @@ class Runtime:
         timestep = arguments.get("timestep")
         if isinstance(timestep, Tensor):
             timestep = None if timestep.is_meta else timestep.max().item()
-        now = float(timestep or 0), shapes_of(arguments.get(model.argument_names[0]) if model.argument_names else None)
-        last = self._last_bare_call
+        sample = arguments.get(model.argument_names[0]) if model.argument_names else None
+        now, last = (float(timestep or 0), shapes_of(sample)), self._last_bare_call
         if last is None or now[0] > last[0] or now[1] != last[1]:
             self.reset()
         elif now[0] < last[0]:
             self.generation.next_step()
+        if self.methods and self.generation.step == 0 and isinstance(sample, Tensor) and not sample.is_meta:
+            # After an image of one step the timestep does not rise. Branches would share their noise.
+            if self._first_bare_sample is not None and not torch.equal(sample, self._first_bare_sample):
+                self.reset()
+            self._first_bare_sample = sample.clone()
         self._last_bare_call = now
 
     def _share_out(self, model: Denoiser, call: Call, run: Run, arguments: Arguments) -> Any:
@@ -123,13 +141,15 @@ class Runtime:
             warnings.warn(message, PlanWarning, stacklevel=1)
         foreign = model.foreign_processors()
         is_known = model.family is not None and not foreign
+        if foreign and call.history is not None:  # the proof below would run the model twice in one step
+            raise PlanError(f"{min(foreign)} may mix samples, so under {self.plan} dp and cfg cannot be checked.")
         over_dp = partial(split_batch, dp, model, call, run)
         if len(sample) % cfg.size == 0:
             output = split_batch(cfg, model, call, over_dp, arguments)
         elif self.in_pipeline_call and is_known and not model.is_controlnet and not arguments.get("return_dict", 1):
             # The pipeline may overwrite an input before the call has run.
             kept = map_leaves(lambda _, leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, arguments)
-            return (self._branches(f"{model.name} {sample.shape}").defer(lambda: over_dp(kept)[0]),)
+            return (self._deferred(f"{model.name} {sample.shape}").defer(call, lambda: over_dp(kept)[0]),)
         else:
             if not model.is_controlnet:
                 warn_of_no_guidance(cfg)
@@ -143,18 +163,29 @@ class Runtime:
                 self._proven.add(case)
         return output
 
-    def _branches(self, key: str) -> Branches:
+    def _deferred(self, key: str) -> Deferred:
         deferred = self.generation.deferred
-        return deferred.get(key) or deferred.setdefault(key, Branches(self.mesh.cfg))
+        return deferred.get(key) or deferred.setdefault(key, Deferred(self.mesh.cfg))
 
     def _run(self, model: Denoiser, stock: Callable[..., Any], call: Call, arguments: Arguments) -> Any:
+        call.slab = self.shards.slab_on_axis() if self.seals[model.name].token_hooks else None
         # No gradient flows through the collectives, so one that seemed to would be wrong.
         with self.generation.running(call), _marked_blocks(model), torch.no_grad():
             try:
-                return stock(**arguments)
+                method = self.methods.get(model.name)
+                return method(call, partial(stock, **arguments)) if method else stock(**arguments)
             except Exception:
                 fsdp.recover(model)
                 raise
+
+
+def _with_steps(plan: Plan, arguments: Arguments) -> Arguments:
+    if plan.steps is None:
+        return {}
+    for name in ("sigmas", "timesteps"):
+        if arguments.get(name) is not None:
+            raise PlanError(f"The call's {name} fix the steps, and so does the plan's steps={plan.steps}. Keep one.")
+    return {"num_inference_steps": plan.steps}
 
 
 @contextmanager

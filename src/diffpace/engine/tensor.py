@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from diffpace.engine.collectives import Axis
 from diffpace.engine.instances import override
+from diffpace.engine.quantized import QuantizedLinear
 from diffpace.engine.shares import shares, sizes, take
 from diffpace.errors import PlanError
 from diffpace.families.description import Columns, Family, Modulation, NormAcrossHeads, Part, Rows, Weights
@@ -81,9 +82,14 @@ def check_divisible(path: str, module: Any, kind: Weights, heads: Heads) -> None
             f"{path} has a LoRA adapter, which tensor parallelism cannot divide. "
             "Call pipe.fuse_lora() and pipe.unload_lora_weights() first, or use ulysses."
         )
-    if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter or "forward" in vars(module):
+    if (
+        type(module) not in (nn.Linear, QuantizedLinear)
+        or type(module.weight) is not nn.Parameter
+        or "forward" in vars(module)
+    ):
         raise PlanError(
-            f"{path} is quantized, offloaded or wrapped, so tensor parallelism cannot divide it. Use ulysses."
+            f"{path} is offloaded, wrapped or quantized by another library, so tensor parallelism cannot divide it. "
+            "Use ulysses, or the plain checkpoint with quant."
         )
     if not isinstance(kind, Modulation):
         width = _width(module, kind)
@@ -124,14 +130,17 @@ def divide(module: Any, kind: Weights, heads: Heads, axis: Axis) -> None:
             finish = partial(axis.concatenate, dim=-1, sizes=sizes(module.out_features, axis.size))
         for name in ("weight", "bias"):
             keep_spans(module, name, 0, spans)
-    module.__class__ = LinearShare
     module.finish = finish
-    module.out_features, module.in_features = module.weight.shape
+    if not isinstance(module, QuantizedLinear):
+        module.__class__ = LinearShare
+        module.out_features, module.in_features = module.weight.shape
 
 
 def keep_spans(module: nn.Module, name: str, dim: int, spans: list[range]) -> None:
     """Replace a parameter by some spans of it, and remember which for `own_part`."""
-    if (whole := getattr(module, name)) is not None:
+    if isinstance(module, QuantizedLinear) and name == "weight":
+        module.keep(dim, spans)
+    elif (whole := getattr(module, name)) is not None:
         vars(module).setdefault(_SPANS, {})[name] = (dim, spans, whole.shape)
         part = take(whole.detach(), dim, spans).clone(memory_format=torch.contiguous_format)
         setattr(module, name, nn.Parameter(part, requires_grad=False))

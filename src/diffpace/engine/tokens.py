@@ -1,7 +1,7 @@
 """Context parallelism outside attention: where tokens are cut into shards and put together again.
 
-Shard i of every stream belongs to the rank with ``ring index * ulysses degree + ulysses index == i``. Every size
-follows from the streams' whole lengths, so none is ever exchanged.
+Shard i of every stream belongs to the rank with ``slab * ulysses degree + ulysses index == i``, where the slab is its
+block of the ring or its patch. Every size follows from the streams' whole lengths, so none is ever exchanged.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from diffpace.engine.generation import Call
+from diffpace.engine.generation import Call, Slab
 from diffpace.engine.instances import map_leaves, positional_names
 from diffpace.engine.mesh import Mesh
 from diffpace.engine.shares import shares, take
@@ -26,17 +26,40 @@ class Shards:
     def __init__(self, mesh: Mesh, current_call: Callable[[], Call | None]) -> None:
         self._mesh = mesh
         self._current_call = current_call
-        self.count = mesh.ring.size * mesh.ulysses.size
-        self.index = mesh.ring.index * mesh.ulysses.size + mesh.ulysses.index
+
+    @property
+    def call(self) -> Call | None:
+        return self._current_call()
 
     @property
     def active(self) -> bool:
-        return self.count > 1 and self._current_call() is not None
+        return (call := self.call) is not None and call.slab is not None
+
+    @property
+    def slab(self) -> Slab:
+        assert self.call is not None and self.call.slab is not None
+        return self.call.slab
+
+    @property
+    def count(self) -> int:
+        return self.slab.total * self._mesh.ulysses.size
+
+    @property
+    def index(self) -> int:
+        return self.of_slab[self._mesh.ulysses.index]
+
+    @property
+    def of_slab(self) -> range:
+        """The shards of this rank's Ulysses group."""
+        return shares(self.count, self.slab.total)[self.slab.number]
 
     @property
     def _lengths(self) -> dict[str, int]:
-        call = self._current_call()
-        return call.lengths if call else {}
+        return self.call.lengths if self.call else {}
+
+    def slab_on_axis(self) -> Slab:
+        axis = self._mesh.patch if self._mesh.patch.size > 1 else self._mesh.ring
+        return Slab(axis.size, axis.index, lambda output, tokens: axis.concatenate(output, 1, tokens))
 
     def length(self, stream: str) -> int:
         if stream not in self._lengths:
@@ -53,7 +76,7 @@ class Shards:
         return [stream[shard] for shard in shards for stream in cut_streams]
 
     def sizes(self, streams: tuple[str, ...]) -> list[list[int]]:
-        """The tokens on each rank, by ring index and then by Ulysses index."""
+        """The tokens on each rank, by slab and then by Ulysses index."""
         flat = [sum(map(len, self.spans(streams, [shard]))) for shard in range(self.count)]
         return [
             flat[start : start + self._mesh.ulysses.size] for start in range(0, self.count, self._mesh.ulysses.size)
@@ -82,11 +105,10 @@ class Shards:
             return shard
         mesh, sizes = self._mesh, self.sizes((stream,))
         self.check_shard(shard, sizes, f"The gathered {stream} tensor")
-        block = mesh.ulysses.concatenate(shard, 1, sizes[mesh.ring.index])
-        return mesh.ring.concatenate(block, 1, [sum(ring_block) for ring_block in sizes])
+        return self.slab.join(mesh.ulysses.concatenate(shard, 1, sizes[self.slab.number]), list(map(sum, sizes)))
 
     def check_shard(self, shard: Tensor, sizes: list[list[int]], label: str) -> None:
-        if shard.shape[1] != (expected := sizes[self._mesh.ring.index][self._mesh.ulysses.index]):
+        if shard.shape[1] != (expected := sizes[self.slab.number][self._mesh.ulysses.index]):
             raise PlanError(
                 f"{label} has the shape {tuple(shard.shape)}, where this rank's shard has {expected} tokens. "
                 "The family's description misses a tensor that carries tokens."

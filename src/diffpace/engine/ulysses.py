@@ -14,6 +14,7 @@ from torch import Tensor
 
 from diffpace.engine.collectives import Axis, Pending
 from diffpace.engine.shares import shares
+from diffpace.engine.wire import decode, encode
 from diffpace.families.attention import Role
 
 Kernel = Callable[[Tensor, Tensor, Tensor, range], Tensor]
@@ -21,18 +22,22 @@ Kernel = Callable[[Tensor, Tensor, Tensor, range], Tensor]
 
 
 class UlyssesExchange:
-    def __init__(self, axis: Axis, tokens: list[int], kernel: Kernel, *, groups: int, overlap: bool) -> None:
+    def __init__(
+        self, axis: Axis, tokens: list[int], kernel: Kernel, *, groups: int, overlap: bool, wire: str | None
+    ) -> None:
         self._axis = axis
         self._tokens = tokens
         self._kernel = kernel
         self._most_groups = groups
         self._overlap = overlap
+        self._wire = wire
         self._groups: list[list[range]] = []  # for each group, the heads of each rank
         self._local: dict[Role, Tensor] = {}
         self._arriving: dict[tuple[int, Role], Pending] = {}
 
     def send(self, role: Role, tensor: Tensor) -> None:
         self._groups = self._groups or _deal_heads(tensor.shape[2], self._axis.size, self._most_groups)
+        tensor = encode(tensor) if self._wire and role != "k" else tensor
         self._arriving[0, role] = self._scatter(tensor, self._groups[0])
         self._local[role] = tensor
         if len(self._local) == 3:  # the other groups queue behind all of the first, which is needed soonest
@@ -46,8 +51,17 @@ class UlyssesExchange:
         for group, heads in enumerate(self._groups):
             roles: tuple[Role, ...] = ("v", "q", "k")
             value, query, key = (self._arriving.pop((group, role))() for role in roles)
-            returning.append(self._give_back(self._kernel(query, key, value, heads[self._axis.index]), heads))
-        return lambda: torch.cat([piece for pieces in returning for piece in pieces()], dim=2).flatten(2)
+            dtype = key.dtype
+            if self._wire:
+                value, query = decode(value, dtype), decode(query, dtype)
+            output = self._kernel(query, key, value, heads[self._axis.index])
+            returning.append(self._give_back(encode(output) if self._wire else output, heads))
+
+        def result() -> Tensor:
+            joined = torch.cat([piece for pieces in returning for piece in pieces()], dim=2)
+            return (decode(joined, dtype) if self._wire else joined).flatten(2)
+
+        return result
 
     def _scatter(self, tensor: Tensor, heads: list[range]) -> Pending:
         batch, tokens, _, width = tensor.shape

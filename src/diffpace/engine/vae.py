@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from diffpace.engine.collectives import Axis
 from diffpace.engine.instances import override
+from diffpace.engine.norms import group_moments, normalised, weighted_mean
 from diffpace.engine.shares import shares, take
 from diffpace.families.decoders import describe_decoder
 from diffpace.families.paths import find
@@ -99,18 +100,7 @@ class _Strips:
     def group_norm(self, norm: nn.GroupNorm, strip: Tensor) -> Tensor:
         if not self._divided:
             return nn.GroupNorm.forward(norm, strip)
-        groups = strip.unflatten(1, (norm.num_groups, -1))  # [batch, group, channel, rows, columns]
-        variance, mean = torch.var_mean(groups.float(), dim=(2, 3, 4), correction=0)
-        variances, means = self._axis.stack(torch.stack([variance, mean])).unbind(1)
+        variances, means = self._axis.stack(group_moments(norm, strip)).unbind(1)
         rows = [len(each) for each in self._latent_rows]
-        mean = _weighted_mean(means, rows)
-        variance = _weighted_mean(variances + (means - mean).square(), rows)
-        scale = torch.rsqrt(variance + norm.eps)[..., None] * norm.weight.view(norm.num_groups, -1)
-        shift = norm.bias.view(norm.num_groups, -1) - mean[..., None] * scale
-        scale, shift = (each.flatten(1)[..., None, None] for each in (scale, shift))
-        return torch.addcmul(shift, strip, scale, out=strip.new_empty(strip.shape))
-
-
-def _weighted_mean(values: Tensor, weights: list[int]) -> Tensor:
-    """With the weights as plain numbers, since copying them to a GPU would make the host wait."""
-    return torch.stack([value * weight for value, weight in zip(values, weights, strict=True)]).sum(0) / sum(weights)
+        mean = weighted_mean(means, rows)
+        return normalised(norm, strip, weighted_mean(variances + (means - mean).square(), rows), mean)

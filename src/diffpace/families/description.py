@@ -24,8 +24,14 @@ class Blocks:
     streams: tuple[str, ...] = ()
     """What a block returns: a tensor for each stream, or one that joins them in this order. Empty: no shards."""
     _: KW_ONLY
+    inputs: tuple[str, ...] = ()
+    """The arguments that bring those streams, if not `encoder_hidden_states` and `hidden_states`."""
     tuned: Callable[..., Any] | None = None
     """A `forward` that orders the block's work so that exchanges hide behind it."""
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self.inputs or ("encoder_hidden_states", "hidden_states")[2 - len(self.streams) :]
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,21 @@ class NormAcrossHeads:
 Weights = Columns | Rows | Modulation | NormAcrossHeads
 
 
+@dataclass(frozen=True, kw_only=True)
+class Strips:
+    """How `patch` cuts a convolutional model into horizontal strips."""
+
+    cut: tuple[str, ...]
+    """Modules that run whole, and whose outputs are cut."""
+    gather: tuple[str, ...]
+    downsamplers: str
+    """The modules that halve the rows, one for each level but the first."""
+    residuals: tuple[str, ...] = ()
+    """Arguments that are feature maps, or lists of them."""
+    why_not: Callable[[Any], str | None]
+    """What in a model looks beyond a row by other means than a convolution, a group norm or attention."""
+
+
 @dataclass(frozen=True)
 class Preset:
     """A real architecture that needs no download. The loader gives it seeded random weights."""
@@ -134,6 +155,9 @@ class Family:
     """From the model's config: the most rows or columns that a latent may have."""
     attention_only: bool = False
     """`tokens` and `weights` cover only the attention blocks of a model that is mostly convolutions."""
+    strips: Strips | None = None
+    chained: bool = True
+    """Each block feeds only the next, so that a cache can skip some and `pp` can deal them to stages."""
     presets: Mapping[str, Preset] = field(default_factory=dict)
 
 

@@ -149,5 +149,6 @@ FLUX_CONTROLNET = replace(
         Cut("*transformer_blocks.*", STREAMS, argument="image_rotary_emb", dim=0, ndim=(2,)),
         Gather("controlnet*_blocks.*", "image"),
     ),
+    chained=False,
     presets={},
 )

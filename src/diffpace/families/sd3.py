@@ -103,5 +103,6 @@ SD3_CONTROLNET = replace(
         Cut("", "text", argument="encoder_hidden_states"),
         Gather("controlnet_blocks.*", "image"),
     ),
+    chained=False,
     presets={},
 )

@@ -17,9 +17,11 @@ from diffpace.families.description import (
     Family,
     Gather,
     Preset,
+    Strips,
     attention_weights,
     feed_forward_weights,
 )
+from diffpace.families.paths import find
 
 STOCK = (AttnProcessor2_0, FusedAttnProcessor2_0)
 
@@ -133,6 +135,33 @@ def build_ddpm(*, tiny: bool) -> Any:
 
 _TINY: dict[str, Any] = dict(layers_per_block=1, norm_num_groups=4)
 
+_LOCAL_BLOCKS = {
+    *(f"{attention}{way}Block2D" for attention in ("", "Attn", "CrossAttn") for way in ("Down", "Up")),
+    *("UNetMidBlock2D", "UNetMidBlock2DCrossAttn"),
+}
+
+
+def why_no_strips(model: Any) -> str | None:
+    block: Any
+    for path, block in find(model, "{down_blocks.*,mid_block,up_blocks.*}").items():
+        if type(block).__name__ not in _LOCAL_BLOCKS:
+            return f"{path} is a {type(block).__name__}"
+        if any(type(resnet).__name__ != "ResnetBlock2D" for resnet in block.resnets):
+            return f"{path} has conditional norms"
+        if getattr(block, "s1", None):
+            return "FreeU filters whole feature maps"
+    return None
+
+
+STRIPS = Strips(
+    cut=("conv_in",), gather=("conv_out",), downsamplers="down_blocks.*.downsamplers", why_not=why_no_strips
+)
+_RESIDUALS = (
+    "down_block_additional_residuals",
+    "mid_block_additional_residual",
+    "down_intrablock_additional_residuals",
+)
+
 UNET = Family(
     name="SD 1.5, SD 2 and SDXL",
     model=diffusers.UNet2DConditionModel,
@@ -148,6 +177,7 @@ UNET = Family(
     ),
     unbatched={"ip_adapter_masks": (4,)},
     attention_only=True,
+    strips=replace(STRIPS, residuals=_RESIDUALS),
     presets={
         "sd1.5": Preset(partial(build_sd, version=1, tiny=False)),
         "sd2.1": Preset(partial(build_sd, version=2, tiny=False)),
@@ -161,7 +191,15 @@ UNET = Family(
     },
 )
 
-UNET_CONTROLNET = replace(UNET, name="UNet ControlNet", model=diffusers.ControlNetModel, presets={})
+UNET_CONTROLNET = replace(
+    UNET,
+    name="UNet ControlNet",
+    model=diffusers.ControlNetModel,
+    strips=replace(
+        STRIPS, cut=("conv_in", "controlnet_cond_embedding"), gather=("controlnet_{down_blocks.*,mid_block}",)
+    ),
+    presets={},
+)
 
 UNCONDITIONAL_UNET = Family(
     name="Unconditional UNets",
@@ -170,6 +208,7 @@ UNCONDITIONAL_UNET = Family(
     attention=(Attention("**.attentions.*", BasicProcessor, STOCK),),  # which cuts and gathers a feature map itself
     weights=attention_weights("**.attentions.*"),
     attention_only=True,
+    strips=STRIPS,
     presets={
         "ddpm-cifar10": Preset(partial(build_ddpm, tiny=False)),
         "ddpm-tiny": Preset(partial(build_ddpm, tiny=True), {"num_inference_steps": 4}),

@@ -16,6 +16,12 @@ def is_profiling() -> bool:
     return bool(torch.autograd._profiler_enabled())
 
 
+def identity_of(tensor: Tensor) -> tuple[object, ...]:
+    """Equal for views of the same memory until one is written to. Writes are not counted under `inference_mode`."""
+    writes = None if tensor.is_inference() else tensor._version
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, writes
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module does more than its class's `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)

@@ -46,6 +46,8 @@ def print_bench(console: Console, result: Result, folder: Path) -> None:
     for cases in _by_size(result.cases):
         console.print(f"\n{_describe_size(next((case for case in cases if case.seconds), cases[0]))}")
         _print_tables(console, cases)
+        for case in cases:
+            _print_hits(console, case)
         print_notes(console, cases)
         for case in [case for case in cases if not case.baseline] or cases:
             if case.traces:
@@ -62,6 +64,7 @@ def print_run(console: Console, result: Result) -> None:
         times = f"loaded in {_seconds(case.load_seconds)}, generated in {_seconds(case.first_run_seconds)}"
         console.print(f"{describe_model(result.model)} under {case.plan}", style="bold", soft_wrap=True)
         console.print(f"{_describe_size(case)}: {times}", soft_wrap=True)
+        _print_hits(console, case)
     print_notes(console, result.cases)
     for warning in result.warnings:
         console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
@@ -75,6 +78,14 @@ def print_notes(console: Console, cases: list[Case]) -> None:
             console.print(f"{case.plan} {case.status}: {case.error}", style=_STATUS_STYLES[case.status], soft_wrap=True)
         for warning in case.warnings:
             console.print(f"{case.plan}: {warning}", style="yellow", soft_wrap=True)
+
+
+def _print_hits(console: Console, case: Case) -> None:
+    """In the spelling of `cache.mask`, so that a pattern can be pasted into a plan."""
+    if case.cache and case.cache.hits:
+        computed = {call.step for call in case.cache.steps if not call.hit}
+        mask = "".join(str(int(step in computed)) for step in range(case.cache.steps[-1].step + 1))
+        console.print(f"{case.plan} computed the steps {mask}", soft_wrap=True)
 
 
 def _print_profile(console: Console, case: Case, folder: Path) -> None:
@@ -112,6 +123,8 @@ def _print_tables(console: Console, cases: list[Case]) -> None:
         ["Time", "Speed-up", "Peak memory", "Error", "PSNR"],
         ["Load", "First run", "Encode", "Denoise", "Decode", "Sent"],
     )
+    if any(case.approximate for case in cases):
+        answer += ["SSIM"] + ["Hits"] * any(case.cache for case in cases)
     whole = _table(cases, rows, answer + detail)
     if console.measure(whole, options=console.options.update_width(1000)).maximum <= console.width:
         console.print(whole)
@@ -124,7 +137,7 @@ def _table(cases: list[Case], rows: list[dict[str, str]], columns: list[str]) ->
     table.add_column("Plan", overflow="fold")
     for column in columns:
         table.add_column(column, justify="right", no_wrap=True)
-    best = max((case.speedup or 0 for case in cases), default=0)
+    best = max((case.speedup or 0 for case in cases if not case.approximate), default=0)
     for case, row in zip(cases, rows, strict=True):
         name = "stock" if case.plan == "engine=stock" else case.plan
         style = _STATUS_STYLES.get(case.status, "green" if case.speedup == best and not case.baseline else None)
@@ -144,6 +157,8 @@ def _cells(case: Case) -> dict[str, str]:
         "Peak memory": format_bytes(max(case.peak_memory_bytes)),
         "Error": f"{quality.relative_error:.1e}" if quality else "",
         "PSNR": f"{quality.psnr:.1f}" if quality else "",
+        "SSIM": f"{quality.ssim:.3f}" if quality and quality.ssim is not None else "",
+        "Hits": f"{case.cache.hits}/{case.cache.calls}" if case.cache else "",
         "Load": _seconds(case.load_seconds),
         "First run": _seconds(case.first_run_seconds),
         **{stage.title(): _seconds(seconds) for stage, seconds in case.stage_seconds.items()},

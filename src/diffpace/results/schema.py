@@ -50,6 +50,21 @@ class Traffic(Struct, kw_only=True):
     bytes: int
 
 
+class CachedCall(Struct, kw_only=True):
+    step: int
+    model: str
+    branch: int
+    hit: bool
+    distance: float | None
+    """None where a rule decided without measuring."""
+
+
+class CacheUse(Struct, kw_only=True):
+    hits: int
+    calls: int
+    steps: list[CachedCall] = []
+
+
 class Case(Struct, kw_only=True):
     """One plan at one size. What was not measured is null or empty."""
 
@@ -64,6 +79,7 @@ class Case(Struct, kw_only=True):
     threads: int | None = None
     baseline: bool = False
     offloaded: bool = False
+    approximate: bool = False
     status: Status = "ok"
     error: str | None = None
     warnings: list[str] = []
@@ -79,6 +95,7 @@ class Case(Struct, kw_only=True):
     device_memory_bytes: list[int] | None = None
     quality: Quality | None = None
     traffic: dict[str, Traffic] | None = None
+    cache: CacheUse | None = None
     outputs: list[str] = []
     traces: list[str] = []
 

@@ -11,11 +11,14 @@ from diffpace.errors import InputError
 from diffpace.plan import Plan
 from diffpace.report.progress import Display
 from diffpace.results import files, quality
-from diffpace.results.schema import Case, Result
+from diffpace.results.schema import Case, Model, Result
 from diffpace.runner import machine
 from diffpace.runner.channel import Failure
 from diffpace.runner.request import Job, Request, Shape
 from diffpace.runner.session import baseline_plan, is_offloaded, lead
+
+_NAME = 160
+"""A plan with a long mask would not fit in a file's name."""
 
 
 def bench(
@@ -52,6 +55,8 @@ def bench(
                             _judge(case, pictures, *references[index])
                         elif compare and case.status == "ok":
                             case.warnings.append("The baseline did not run, so this picture was not checked.")
+                        if case.approximate and not is_baseline and case.status == "ok":
+                            case.warnings += _remarks_on_quality(case, request.model)
                         _keep_files(case, pictures, folder)
                     by_shape[index].append(case)
                     result.cases = [case for cases in by_shape for case in cases]
@@ -60,12 +65,15 @@ def bench(
 
 
 def read_case(job: Job, shape: Shape, outcome: bytes | Failure, display: Display) -> tuple[Case, np.ndarray | None]:
+    plan = Plan.parse(job.plan)
     if isinstance(outcome, Failure):
         display.log(outcome.details)
-        asked = msgspec.structs.asdict(shape) | {"dtype": job.request.dtype, "devices": Plan.parse(job.plan).devices}
+        asked = msgspec.structs.asdict(shape) | {"dtype": job.request.dtype, "devices": plan.devices}
+        asked |= {"steps": plan.steps or shape.steps, "approximate": not plan.is_exact}
         return Case(plan=job.plan, status=outcome.kind, error=outcome.message, **asked), None  # type: ignore[arg-type]
     case = msgspec.json.decode(outcome, type=Case)
-    case.offloaded = job.offload
+    case.offloaded, case.approximate = job.offload, not plan.is_exact
+    case.warnings += _remarks_on_settings(case, plan)
     pictures = np.load(case.outputs.pop(), mmap_mode="r")
     if job.uneven:
         case.warnings.append(
@@ -78,13 +86,36 @@ def read_case(job: Job, shape: Shape, outcome: bytes | Failure, display: Display
     return case, pictures
 
 
+def _remarks_on_settings(case: Case, plan: Plan) -> list[str]:
+    """Settings that do not suit the number of steps."""
+    remarks, steps = [], case.steps or 0
+    if case.cache and case.cache.hits == 0 and plan.cache_threshold > 0:
+        remarks.append("The cache never hit. Lower cache.warmup, or raise cache.threshold.")
+    if plan.cache_mask and steps and len(plan.cache_mask) != steps:
+        rest = "; those past its end count as 0" if len(plan.cache_mask) < steps else ""
+        remarks.append(f"cache.mask has {len(plan.cache_mask)} entries for {steps} steps{rest}.")
+    for key, degree, warmup in (("patch", plan.patch, plan.patch_warmup), ("pp", plan.pp, plan.pp_warmup)):
+        if degree > 1 and 0 < steps <= warmup:
+            remarks.append(f"Every step was an exact warm-up step, which hides no exchange. Lower {key}.warmup.")
+    return remarks
+
+
+def _remarks_on_quality(case: Case, model: Model) -> list[str]:
+    if case.quality is None:
+        return ["This plan is approximate, and without a baseline its cost in quality is unknown."]
+    if model.random_weights:
+        return ["The weights are random, so this approximate plan's quality says nothing about the real model's."]
+    return []
+
+
 def _judge(case: Case, pictures: np.ndarray, baseline: Case, expected: np.ndarray) -> None:
     if pictures.shape != expected.shape:
         case.status = "failed"
         case.error = f"The output's shape is {pictures.shape}; the baseline's is {expected.shape}."
         return
     case.quality = quality.compare(pictures, expected)
-    if case.quality.relative_error > (limit := quality.tolerance(case.dtype)):
+    limit = quality.tolerance(case.dtype)
+    if case.quality.relative_error > limit and not (case.approximate or baseline.approximate):
         case.status = "failed"
         case.error = (
             f"This plan should be exact, but its output is {case.quality.relative_error:.2g} from the baseline's "
@@ -96,7 +127,7 @@ def _judge(case: Case, pictures: np.ndarray, baseline: Case, expected: np.ndarra
 
 def _keep_files(case: Case, pictures: np.ndarray, folder: Path) -> None:
     """Move a case's files from the scratch folder to the result's, under a name that no other case has."""
-    name = stem = f"{case.width}x{case.height}-" + re.sub(r"=|engine=", "", case.plan).replace(",", "-")
+    name = stem = f"{case.width}x{case.height}-" + re.sub(r"=|engine=", "", case.plan).replace(",", "-")[:_NAME]
     for attempt in range(2, 1000):
         paths = files.numbered(Path("images", f"{name}.png"), len(pictures))
         if not (folder / paths[0]).exists():

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from diffpace.engine.apply import install
+from diffpace.engine.check import changes_weights
 from diffpace.engine.parts import is_denoiser
 from diffpace.families.encoders import describe_encoder
 from diffpace.plan import Plan
@@ -25,7 +26,7 @@ def skeleton(request: Request) -> Opened:
 
 
 def load(job: Job, device: torch.device) -> Opened:
-    """Modules that the plan divides are divided while hollow, so that a rank reads and holds only its share."""
+    """Modules that the plan divides or quantizes are changed while hollow, so that a rank holds only what it keeps."""
     request, plan = job.request, Plan.parse(job.plan)
     model, dtype = request.model, DTYPES[request.dtype or "fp32"]
     # A LoRA is fused into whole weights, and peers do their own dividing.
@@ -33,8 +34,9 @@ def load(job: Job, device: torch.device) -> Opened:
 
     def keep_hollow(name: str, module: nn.Module) -> bool:
         if is_denoiser(name):
-            return (divides_first and plan.tp * plan.fsdp > 1) or model.denoiser is not None
-        return divides_first and plan.devices > 1 and plan.encoder != "whole" and describe_encoder(module) is not None
+            return (divides_first and changes_weights(plan)) or model.denoiser is not None
+        is_split = plan.devices > 1 and plan.encoder != "whole" and describe_encoder(module) is not None
+        return divides_first and (is_split or (plan.quant_encoder is not None and name.startswith("text_encoder")))
 
     opened = open_pipeline(model, dtype, keep_hollow)
     _adjust(opened, request, weights=True)
@@ -48,7 +50,7 @@ def load(job: Job, device: torch.device) -> Opened:
         install(pipeline, plan, own_images=job.task == "measure" and deals_images(pipeline, request, plan))
     else:
         peers.enable(pipeline, plan, device, uneven=job.uneven)
-        install(pipeline, Plan())  # which changes no computation, but tells stages and steps
+        install(pipeline, Plan(tuned=False, steps=plan.steps))  # which leaves the models stock, but tells the stages
     offloads = job.offload and device.type != "cpu"  # on a CPU the weights are in host memory anyway
     _fill(opened, torch.device("cpu") if offloads else device)
     if offloads:

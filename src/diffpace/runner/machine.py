@@ -16,7 +16,17 @@ from diffpace.runner.request import Dtype
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-_PACKAGES = ("diffpace", "torch", "diffusers", "transformers", "accelerate", "cache-dit", "peft")
+_PACKAGES = (
+    "diffpace",
+    "torch",
+    "diffusers",
+    "transformers",
+    "accelerate",
+    "cache-dit",
+    "peft",
+    "torchao",
+    "bitsandbytes",
+)
 
 
 def gpus() -> int:

@@ -1,5 +1,6 @@
 """A worker's side of `run` and `bench`: load once, then time each shape, and profile it in a pass of its own."""
 
+import math
 import statistics
 import tempfile
 import time
@@ -12,11 +13,11 @@ import msgspec
 import numpy as np
 import torch
 
-from diffpace.engine.generation import Observer, observe
+from diffpace.engine.generation import Decision, Observer, observe
 from diffpace.engine.runtime import runtime_of
 from diffpace.engine.shares import shares
 from diffpace.plan import Plan
-from diffpace.results.schema import Case, Traffic
+from diffpace.results.schema import CachedCall, CacheUse, Case, Traffic
 from diffpace.runner import memory, peers
 from diffpace.runner.calls import call_arguments, check_call, deals_images, default_steps, pictures_of
 from diffpace.runner.loading import load
@@ -57,6 +58,25 @@ class StageClock(Observer):
         return seconds
 
 
+class CacheLog(Observer):
+    def __init__(self) -> None:
+        self.decisions: list[Decision] = []
+
+    def cache_decided(self, decision: Decision) -> None:
+        self.decisions.append(decision)
+
+
+def _cache_use(by_rank: list[list[Decision]]) -> CacheUse:
+    """Under cfg, each rank knows of its own branches."""
+    calls = [
+        CachedCall(
+            step=step, model=model, branch=branch, hit=hit, distance=d if d is None or math.isfinite(d) else None
+        )
+        for _, (step, model, branch, hit, d) in sorted({each[:3]: each for own in by_rank for each in own}.items())
+    ]
+    return CacheUse(hits=sum(call.hit for call in calls), calls=len(calls), steps=calls)
+
+
 def measure_job(job: Job, rank: Rank) -> Iterator[Case | None]:
     """Yields a case for each shape on the first rank, whose `outputs` and `traces` are files in the job's folder."""
     rank.tell("loading")
@@ -75,7 +95,7 @@ def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -
     request, plan, pipeline = job.request, Plan.parse(job.plan), opened.pipeline
     replicas = plan.dp if plan.engine == "diffpace" and deals_images(pipeline, request, plan) else 1
     replica, place = divmod(rank.index, plan.devices // replicas)
-    steps = shape.steps or default_steps(opened)
+    steps = plan.steps or shape.steps or default_steps(opened)
 
     def prepare() -> Callable[[], Any]:
         arguments = call_arguments(opened, request.inputs, shape, shares(shape.batch, replicas)[replica])
@@ -90,11 +110,13 @@ def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -
         for index in range(count):
             activity = "first run" if index == 0 else "warming up" if index < request.warmup else "timing"
             generate, output = prepare(), None  # the last output is not part of this run's peak
-            with observe(RunProgress(rank, activity, index, passes, steps)):
+            with observe(RunProgress(rank, activity, index, passes, steps), log := CacheLog()):
                 output, run = _timed(generate, rank, pipeline)
             runs.append(run)
     held = memory.peak_bytes(rank.device), memory.parameter_bytes(pipeline), memory.device_bytes(rank.device)
     pictures = rank.collect(pictures_of(output) if place == 0 else None)
+    decisions = peers.cache_decisions(pipeline, steps or 0) if peers.is_peer(plan) and plan.cache else log.decisions
+    all_decisions = rank.collect(decisions if replica == 0 else [])
     traces = []
     if request.profiling:
         rank.tell("profiling", count / passes)
@@ -132,6 +154,7 @@ def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -
         parameter_bytes=parameters,
         device_memory_bytes=on_device if rank.device.type == "cuda" else None,
         traffic=None if peers.is_peer(plan) else runs[-1].traffic,
+        cache=_cache_use(all_decisions) if plan.cache else None,
         outputs=[str(folder / "output.npy")],
         traces=[str(folder / name) for name, _ in traces],
     )

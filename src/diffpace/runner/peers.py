@@ -1,4 +1,4 @@
-"""Other tools' parallelism, as rows of the same table. Each runs in processes of its own, where it may be patched."""
+"""Other tools' parallelism and caches, as rows of the same table. Each has processes of its own to patch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +8,11 @@ from typing import Any
 import diffusers
 import torch
 
+from diffpace.engine.generation import Decision
 from diffpace.engine.parts import parts_of
 from diffpace.errors import InputError, PlanError
 from diffpace.plan import Plan
+from diffpace.private.cache_dit import cache_statistics
 from diffpace.private.diffusers import allow_tensor_parallel_on_cpu
 
 
@@ -25,9 +27,13 @@ def check_installed(plan: Plan) -> None:
 
 def why_not(plan: Plan, *, on_gpu: bool) -> str | None:
     """What a peer is known to lack. Whatever else it refuses shows when it runs."""
-    for key in ("dp", "cfg", "fsdp"):
+    for key in ("dp", "cfg", "fsdp", "patch", "pp"):
         if getattr(plan, key) > 1:
             return f"{plan.engine} has no {key}."
+    if plan.quant or plan.quant_encoder or plan.wire:
+        return f"diffpace does not drive the quantization of {plan.engine}."
+    if plan.engine == "diffusers" and plan.cache:
+        return "diffusers has no DBCache."
     if plan.ring > 1 and not on_gpu:
         return f"The ring of {plan.engine} needs GPU kernels."
     if plan.engine == "diffusers" and plan.tp > 1 and plan.ulysses * plan.ring > 1:
@@ -49,10 +55,10 @@ def refusals(plan: Plan) -> Iterator[None]:
 
 
 def enable(target: Any, plan: Plan, device: torch.device, *, uneven: bool = False) -> None:
-    """Put a pipeline or a bare denoiser under a peer's parallelism."""
-    if plan.devices == 1:
+    """Put a pipeline or a bare denoiser under a peer's parallelism and cache."""
+    if plan.devices == 1 and not plan.cache:
         return
-    if device.type == "cpu":
+    if device.type == "cpu" and plan.devices > 1:
         _pretend_cpu_is_an_accelerator(plan)
     with refusals(plan):
         if plan.engine == "diffusers":
@@ -92,4 +98,33 @@ def _enable_cache_dit(target: Any, plan: Plan, uneven: bool) -> None:
         ulysses_anything=uneven,
         extra_parallel_modules=also + ([parts.vae] if plan.vae == "split" else []),
     )
-    cache_dit.enable_cache(target, parallelism_config=config)
+    cache = _cache_settings(cache_dit, plan) if plan.cache else {}
+    cache_dit.enable_cache(target, parallelism_config=config if plan.devices > 1 else None, **cache)
+
+
+def _cache_settings(cache_dit: Any, plan: Plan) -> dict[str, Any]:
+    config = cache_dit.DBCacheConfig(
+        Fn_compute_blocks=plan.cache_fn,
+        Bn_compute_blocks=plan.cache_bn,
+        residual_diff_threshold=plan.cache_threshold,
+        max_warmup_steps=plan.cache_warmup,
+        warmup_interval=plan.cache_warmup_interval,
+        max_cached_steps=-1 if plan.cache_max_hits is None else plan.cache_max_hits,
+        max_continuous_cached_steps=-1 if plan.cache_max_run is None else plan.cache_max_run,
+        max_accumulated_residual_diff_threshold=plan.cache_max_total_distance,
+        steps_computation_mask=plan.cache_mask and [int(digit) for digit in plan.cache_mask],
+        steps_computation_policy=plan.cache_policy,
+    )
+    taylor = cache_dit.TaylorSeerCalibratorConfig(taylorseer_order=plan.cache_taylor) if plan.cache_taylor else None
+    return {"cache_config": config, "calibrator_config": taylor}
+
+
+def cache_decisions(pipeline: Any, steps: int) -> list[Decision]:
+    """What cache-dit's cache did in the pipeline's last call."""
+    return [
+        Decision(step, model.name, branch, step in hits, distances.get(str(step)))
+        for model in parts_of(pipeline).denoisers
+        if not model.is_controlnet
+        for branch, (hits, distances) in enumerate(cache_statistics(model.module))
+        for step in range(steps)
+    ]

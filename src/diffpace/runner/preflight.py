@@ -67,7 +67,8 @@ def check_request(request: Request, plans: list[Plan]) -> Findings:
             check_plan(parts_of(pipeline), plan, own_images=deals_images(pipeline, request, plan))
     for shape in request.shapes:
         check_call(pipeline, call_arguments(opened, request.inputs, shape, range(shape.batch)))
-        steps, window = shape.steps or default_steps(opened), request.profiling and request.profiling.steps
+        steps = min(plan.steps or shape.steps or default_steps(opened) or 0 for plan in plans)
+        window = request.profiling and request.profiling.steps
         if steps and window and window[0] >= steps:
             raise InputError(f"--profile-steps starts at step {window[0]}, and the steps are 0 to {steps - 1}.")
     return Findings(type(pipeline).__name__, "num_frames" in parameters_of(pipeline))

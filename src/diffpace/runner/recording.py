@@ -48,7 +48,8 @@ class Recorder:
         self._runtime = runtime
         for model in runtime.parts.denoisers:
             model.module.register_forward_pre_hook(partial(self._inputs, model), with_kwargs=True, prepend=True)
-            model.module.register_forward_hook(partial(self._outputs, model.name, None))
+            if blocks or not model.is_controlnet:
+                model.module.register_forward_hook(partial(self._outputs, model.name, None))
             for path, (block, kind) in model.blocks().items() if blocks else ():
                 # Ahead of the engine's hooks, which may gather the block's output.
                 block.register_forward_hook(partial(self._outputs, model.label(path), kind.streams), prepend=True)
@@ -72,7 +73,7 @@ class Recorder:
 
     def _add(self, module: str, name: str, tensor: Tensor, streams: tuple[str, ...]) -> None:
         generation, shards = self._runtime.generation, self._runtime.shards
-        if (call := generation.call) is None:
+        if (call := generation.call) is None or call.is_spare:
             return
         shape, spans, shard = tuple(tensor.shape[1:]), None, 0
         if streams and shards.active:
@@ -81,7 +82,7 @@ class Recorder:
             spans, shard = shards.spans(streams, [shards.index]), shards.index
         pieces = self.pieces.setdefault(Place(generation.step, call.branch, module, name), {})
         for row, sample in zip(call.rows or range(len(tensor)), tensor, strict=False):
-            pieces.setdefault((row, shard), sketch(sample, shape, spans))
+            pieces[row, shard] = sketch(sample, shape, spans)  # pp runs the model for each patch, and the last counts
 
 
 def sketch(sample: Tensor, whole_shape: tuple[int, ...], spans: list[range] | None) -> Piece:
@@ -151,6 +152,11 @@ class Timesteps:
         return values[(args[0][:, None] - values).abs().argmin(1)]
 
 
+def records_blocks(plan: Plan) -> bool:
+    """Under a peer, `patch` or `pp`, a block's output is not a shard that the recorder could place."""
+    return not peers.is_peer(plan) and plan.patch * plan.pp == 1
+
+
 def record_job(job: Job, rank: Rank) -> Iterator[Notes]:
     """Leaves the recording in the job's folder."""
     request, plan, shape = job.request, Plan.parse(job.plan), job.request.shapes[0]
@@ -160,10 +166,10 @@ def record_job(job: Job, rank: Rank) -> Iterator[Notes]:
     check_call(opened.pipeline, arguments)
     runtime = runtime_of(opened.pipeline)
     assert runtime is not None
-    recorder = Recorder(runtime, blocks=not peers.is_peer(plan))  # how a peer lays out its shards is its own business
+    recorder = Recorder(runtime, blocks=records_blocks(plan))
     timesteps = Timesteps(runtime, job.timesteps)
     torch.manual_seed(request.inputs.seed)
-    progress = RunProgress(rank, "recording", 0, 1, shape.steps or default_steps(opened))
+    progress = RunProgress(rank, "recording", 0, 1, plan.steps or shape.steps or default_steps(opened))
     with peers.refusals(plan), observe(progress), NoiseInFp32():
         pictures = torch.from_numpy(pictures_of(opened.pipeline(**arguments)))
     last = {(row, 0): sketch(each.flatten(-2), tuple(each.shape), None) for row, each in enumerate(pictures)}

@@ -11,7 +11,7 @@ from msgspec import Struct
 from diffpace.errors import InputError
 from diffpace.results.schema import Inputs, Model
 
-DEFAULT_MODEL = "random:flux-tiny"
+DEFAULT_MODEL = "flux-mini"
 DEFAULT_PROMPT = "a red circle on a blue background"
 
 Dtype = Literal["fp32", "bf16", "fp16"]

@@ -30,6 +30,8 @@ def run(request: Request, plan: Plan, out: Path | None, display: Display) -> Res
             for picture, path in zip(pictures, paths, strict=True):
                 files.write_picture(picture, path)
             case.outputs = list(map(str, paths))
+            if case.approximate:
+                case.warnings.append("This plan is approximate. diffpace bench measures what it costs in quality.")
         environment = machine.describe_environment(session.launcher.machines)
         return Result(
             model=request.model, inputs=request.inputs, environment=environment, warnings=session.warnings, cases=[case]

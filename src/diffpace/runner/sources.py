@@ -1,4 +1,4 @@
-"""Where a model comes from: a preset, a function, a folder or the Hub."""
+"""Where a model comes from: a preset, a function, the package, a folder or the Hub."""
 
 import difflib
 import json
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import msgspec
 import torch
 import transformers
 from huggingface_hub import errors as hub_errors
@@ -27,9 +28,12 @@ from torch import nn
 from diffpace.errors import InputError
 from diffpace.families import all_presets
 from diffpace.results.schema import Model
-from diffpace.runner.weights import Source, checkpoint_source, hollow, random_source, settle
+from diffpace.runner.checkpoints import checkpoint_source, quantization_of
+from diffpace.runner.request import DEFAULT_MODEL
+from diffpace.runner.weights import Source, hollow, random_source, settle
 
 PRESET = "random:"
+_SHIPPED = {DEFAULT_MODEL: Path(__file__).parents[1] / "flux-mini"}
 _FUNCTION = re.compile(r"(.+\.py):(\w+)")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
@@ -41,6 +45,10 @@ class Opened:
     sources: dict[nn.Module, Source] = field(default_factory=dict)
     """The hollow modules, each with what fills it."""
     call: Mapping[str, Any] = field(default_factory=dict)
+
+
+class _Settings(msgspec.Struct, forbid_unknown_fields=True):
+    call: dict[str, Any]
 
 
 def quieten_libraries() -> None:
@@ -74,7 +82,11 @@ def open_pipeline(model: Model, dtype: torch.dtype, keep_hollow: Callable[[str, 
 
 
 def is_on_hub(model: Model) -> bool:
-    return not (model.name.startswith(PRESET) or is_function(model) or Path(model.name).expanduser().is_dir())
+    return not (model.name.startswith(PRESET) or is_function(model) or _folder_of(model).is_dir())
+
+
+def _folder_of(model: Model) -> Path:
+    return _SHIPPED.get(model.name) or Path(model.name).expanduser()
 
 
 def pin_revision(model: Model) -> Model:
@@ -84,12 +96,13 @@ def pin_revision(model: Model) -> Model:
 
 def locate(model: Model, *, weights: bool) -> Path:
     """The pipeline's folder, fetched from the Hub if need be."""
-    folder = Path(model.name).expanduser()
+    folder = _folder_of(model)
     if not folder.is_dir():
         if not _HUB_ID.fullmatch(model.name) or folder.exists():
             hint = f"Did you mean {PRESET}{model.name}?" if model.name in all_presets() else ""
             raise InputError(
-                f"{model.name} is not a folder, a Hub id (owner/name), file.py:function or {PRESET}NAME. {hint}".strip()
+                f"{model.name} is not a folder, a Hub id (owner/name), file.py:function, {DEFAULT_MODEL} or "
+                f"{PRESET}NAME. {hint}".strip()
             )
         with explained(model.name):
             if weights:
@@ -192,14 +205,25 @@ def _open_folder(
         module = build_hollow(cls, home, dtype)
         if keep_hollow is None:
             given[name] = module
-        elif (
-            keep_hollow(name, module)
-            and not is_quantized(module)
-            and (source := checkpoint_source(module, home, variant))
-        ):
+            continue
+        # diffusers reads nf4 only on a GPU, and into layers that cannot be divided. Other formats are left to it.
+        stored_as = quantization_of(module)
+        is_ours = stored_as == "nf4" or (stored_as is None and keep_hollow(name, module))
+        if is_ours and (source := checkpoint_source(module, home, variant)):
             given[name], sources[module] = module, source
     options = {"dtype": dtype, "variant": variant if keep_hollow else None, "use_safetensors": True}
-    return Opened(diffusers.DiffusionPipeline.from_pretrained(folder, **options, **given), sources)
+    return Opened(diffusers.DiffusionPipeline.from_pretrained(folder, **options, **given), sources, _read_call(folder))
+
+
+def _read_call(folder: Path) -> dict[str, Any]:
+    """A model that does not suit its pipeline's defaults, as flux-mini does not, may bring its own."""
+    file = folder / "diffpace.json"
+    if not file.is_file():
+        return {}
+    try:
+        return msgspec.convert(json.loads(file.read_bytes()), _Settings).call
+    except ValueError as error:
+        raise InputError(f'{file} must be JSON such as {{"call": {{"height": 64}}}}: {error}.') from error
 
 
 def _read_index(file: Path) -> dict[str, Any]:
@@ -214,10 +238,6 @@ def _read_index(file: Path) -> dict[str, Any]:
             "Load it in a function of your own, and give file.py:function."
         )
     return index
-
-
-def is_quantized(module: Any) -> bool:
-    return getattr(module.config, "quantization_config", None) is not None
 
 
 def build_hollow(cls: Any, folder: Path, dtype: torch.dtype) -> nn.Module:

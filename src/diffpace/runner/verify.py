@@ -10,7 +10,7 @@ from diffpace.report.progress import Display
 from diffpace.results.schema import Verdict
 from diffpace.results.sketches import Recording, agrees, compare_recordings
 from diffpace.runner.channel import Failure
-from diffpace.runner.recording import Notes, read_recording
+from diffpace.runner.recording import Notes, read_recording, records_blocks
 from diffpace.runner.request import Dtype, Job, Request
 from diffpace.runner.session import Session, baseline_plan, is_offloaded, lead
 
@@ -29,10 +29,13 @@ def verify(request: Request, plan: Plan, display: Display, *, baseline: str | No
         if dtype != "fp32":
             in_fp32, _ = _record(session, reference, "fp32", offload=offload, timesteps=rounded.timesteps)
 
-    # A peer's blocks are not recorded, on whichever side it is.
-    if not {plan.engine, reference.engine} <= {"diffpace", "stock"}:
+    if not (records_blocks(plan) and records_blocks(reference)):
         modules = {place.module for place in found}
         expected = {place: sketch for place, sketch in expected.items() if place.module in modules}
+    if not plan.is_exact and reference.is_exact:
+        notes.warnings.append(
+            "This plan is approximate, so it is meant to differ. diffpace bench measures by how much."
+        )
     differences = compare_recordings(expected, found, in_fp32)
     return Verdict(
         model=session.request.model,

@@ -1,21 +1,19 @@
 """Hollow modules, whose parameters have no storage, and filling them with only this rank's share of each weight."""
 
-import json
 import math
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate import init_empty_weights
-from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from diffpace.engine.quantized import QuantizedLinear, quantize
 from diffpace.engine.tensor import own_part
 from diffpace.errors import InputError
 from diffpace.private import diffusers as private_diffusers
@@ -55,16 +53,36 @@ def fill(module: nn.Module, source: Source, device: torch.device) -> None:
     filled: dict[Tensor, Tensor] = {}  # by the hollow tensor, which tied weights share
     tensors = module.state_dict(keep_vars=True)
     for name, hollow_tensor in tensors.items():
-        if hollow_tensor not in filled and (whole := source(name)) is not None:
-            path, _, leaf = name.rpartition(".")
-            try:
-                part = own_part(module.get_submodule(path), leaf, whole)
-            except ValueError as error:
-                raise InputError(f"The checkpoint's {name} does not fit {type(module).__name__}: {error}.") from error
-            value = _place(part, hollow_tensor, device)
-            is_weight = isinstance(hollow_tensor, nn.Parameter)
-            filled[hollow_tensor] = nn.Parameter(value, requires_grad=False) if is_weight else value
+        path, _, leaf = name.rpartition(".")
+        layer = module.get_submodule(path)
+        try:
+            if isinstance(layer, QuantizedLinear) and leaf != "bias":
+                if leaf == "weight":
+                    _fill_quantized(layer, path, source, device)
+                filled[hollow_tensor] = getattr(layer, leaf)
+            elif hollow_tensor not in filled and (whole := source(name)) is not None:
+                value = _place(own_part(layer, leaf, whole), hollow_tensor, device)
+                is_weight = isinstance(hollow_tensor, nn.Parameter)
+                filled[hollow_tensor] = nn.Parameter(value, requires_grad=False) if is_weight else value
+        except ValueError as error:
+            raise InputError(f"The checkpoint's {name} does not fit {type(module).__name__}: {error}.") from error
     module.load_state_dict({name: filled.get(tensor, tensor) for name, tensor in tensors.items()}, assign=True)
+
+
+def _fill_quantized(layer: QuantizedLinear, path: str, source: Source, device: torch.device) -> None:
+    codes, scales, rows, columns = source(f"{path}.codes"), source(f"{path}.scales"), *layer.whole_shape
+    if codes is None or scales is None:
+        weight = source(f"{path}.weight")
+        assert weight is not None
+        if weight.shape != layer.whole_shape:
+            raise ValueError(
+                f"it has the shape {tuple(weight.shape)}, where the model's config gives {(rows, columns)}"
+            )
+        codes, scales = quantize(weight.to(device, layer.weight.dtype), layer.format)
+    elif codes.numel() != -(-rows * columns // 2):
+        raise ValueError(f"it has {2 * codes.numel()} weights, where the model's config gives {rows * columns}")
+    layer.store(codes.to(device), scales.to(device))
+    layer.weight = nn.Parameter(torch.empty_like(layer.weight, device=device), requires_grad=False)
 
 
 def _place(part: Tensor, like: Tensor, device: torch.device) -> Tensor:
@@ -94,38 +112,3 @@ def random_source(module: nn.Module, salt: str) -> Source:
         return values.mul_(math.sqrt(12 / inputs) / (8 if name.endswith("SelfAttention.q.weight") else 1))
 
     return draw
-
-
-def checkpoint_source(module: nn.Module, folder: Path, variant: str | None) -> Source | None:
-    """A component's safetensors files, or None unless they hold every weight of the module under a known name."""
-    stored = {name: file for file in _weight_files(folder, variant) for name in _names_in(file)}
-    is_encoder = isinstance(module, PreTrainedModel)
-    names = private_transformers.current_names(module, stored) if is_encoder else {name: name for name in stored}
-    by_current_name = {current: name for name, current in names.items()}
-    weights = dict(module.named_parameters(remove_duplicate=False))
-    if set(weights.values()) - {weight for name, weight in weights.items() if name in by_current_name}:
-        return None
-
-    def read(name: str) -> Tensor | None:
-        if (stored_name := by_current_name.get(name)) is None:
-            return None
-        # A view of the mapped file: only the pages that are copied are read, and they go when the view does.
-        with safe_open(stored[stored_name], framework="pt") as file:
-            return file.get_tensor(stored_name)
-
-    return read
-
-
-def _weight_files(folder: Path, variant: str | None) -> list[Path]:
-    for tag in dict.fromkeys([f".{variant}" if variant else "", ""]):
-        for stem in ("diffusion_pytorch_model", "model"):
-            if (index := folder / f"{stem}.safetensors.index{tag}.json").is_file():
-                return [folder / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
-            if (single := folder / f"{stem}{tag}.safetensors").is_file():
-                return [single]
-    return []
-
-
-def _names_in(file: Path) -> list[str]:
-    with safe_open(file, framework="pt") as opened:
-        return list(opened.keys())
