@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 # On the CPU, with a core standing for a device, so that it also runs on a machine with one GPU.
 demo: $(VENV)/.installed
@@ -10,6 +10,9 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest
+
+gpu-check: $(VENV)/.installed-dev
+	$(BIN)/python scripts/gpu_check.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

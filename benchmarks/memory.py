@@ -1,4 +1,4 @@
-"""What a rank holds under tp and fsdp: of the full-size transformers, and at its peak while loading a 4 GB checkpoint.
+"""What a rank holds under tp, fsdp and quant: of the full-size transformers, and at its peak while loading 4 GB.
 
     python benchmarks/memory.py
 
@@ -48,9 +48,15 @@ def shares_on_meta():
     return shares
 
 
+def quantized_on_meta(plan):
+    """Of the whole FLUX.2-dev pipeline in bf16."""
+    pipeline = open_pipeline(Model(name="random:flux.2-dev"), torch.bfloat16, None).pipeline
+    return memory.parameter_bytes(pipeline), memory.parameter_bytes(diffpace.apply(pipeline, plan))
+
+
 def write_checkpoint(folder):
     """FLUX.1's transformer at its real width with 4 + 5 blocks, beside tiny encoders and a tiny VAE."""
-    pipe = load(job("random:flux-tiny", "single"), CPU).pipeline
+    pipe = load(job("random:flux-tiny", "engine=stock"), CPU).pipeline
     with weights.hollow(torch.bfloat16):
         model = diffusers.FluxTransformer2DModel(num_layers=4, num_single_layers=5, joint_attention_dim=64)
     weights.fill(model, weights.random_source(model, "transformer"), CPU)
@@ -62,7 +68,7 @@ def peak_of_loading(folder, plan):
     """The whole process's. Every weight is read once, since stock only maps the file until a weight is used."""
     memory.reset_peak(CPU)
     for weight in load(job(folder, plan), CPU).pipeline.transformer.parameters():
-        (weight.to_local() if hasattr(weight, "to_local") else weight).view(torch.int16).max()
+        (weight.to_local() if hasattr(weight, "to_local") else weight).view(torch.uint8).sum(dtype=torch.uint8)
     return memory.peak_bytes(CPU)
 
 
@@ -88,11 +94,16 @@ def main():
     for name in TRANSFORMERS:
         print(f"| {name} | {max(shares[name] for shares in by_rank):.1%} |")
 
+    print("\n| FLUX.2-dev, whole pipeline | Largest rank's parameters | Of bf16's |\n| --- | --- | --- |")
+    for plan in ("quant=int8,quant.encoder", "quant=nf4,quant.encoder", "quant=nf4,quant.encoder,ulysses=2"):
+        whole, held = max(on_fresh_ranks(diffpace.Plan.parse(plan).devices, quantized_on_meta, plan))
+        print(f"| `{plan}` | {held / 1e9:.1f} GB | {held / whole:.1%} |")
+
     with tempfile.TemporaryDirectory() as folder:
         [size] = on_fresh_ranks(1, write_checkpoint, folder)
         print(f"\n| Loading {size / 1e9:.1f} GB | Largest rank's peak | Of a whole load's |\n| --- | --- | --- |")
         whole = None
-        for plan in ("engine=stock", "tp=2", "dp=2,fsdp=2", "tp=4"):
+        for plan in ("engine=stock", "tp=2", "dp=2,fsdp=2", "tp=4", "pp=2", "quant=int8"):
             peak = max(on_fresh_ranks(diffpace.Plan.parse(plan).devices, peak_of_loading, folder, plan))
             whole = whole or peak
             print(f"| `{plan}` | {peak / 1e9:.2f} GB | {peak / whole:.0%} |")

@@ -20,6 +20,9 @@ PAGE = Path(__file__).parents[1] / "docs" / "families.md"
 TECHNIQUES = {
     **{axis: f"{axis}=2" for axis in ("dp", "cfg", "tp", "ulysses", "ring")},
     "fsdp": "dp=2,fsdp=2",
+    "patch": "patch=2",
+    "pp": "pp=2",
+    "cache": "cache,cache.fn=1",
     "encoder": "dp=2,encoder=split",
     "vae": "dp=2,vae=split",
 }

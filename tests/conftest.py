@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+import diffpace.runner.quiet  # noqa: F401
 
 
 def pytest_configure(config):

@@ -143,9 +143,12 @@ def trajectory(family, steps, drift=0.1, **shape):
     ]
 
 
-def cast(arguments, dtype):
+def cast(arguments, to):
+    """To a dtype, which only floats take, or to a device."""
+
     def one(value):
-        return value.to(dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+        takes = isinstance(value, torch.Tensor) and (value.is_floating_point() or not isinstance(to, torch.dtype))
+        return value.to(to) if takes else value
 
     return {name: one(value) for name, value in arguments.items()}
 

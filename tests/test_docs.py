@@ -1,11 +1,10 @@
 import re
 import runpy
-from dataclasses import fields
 from pathlib import Path
 
 import msgspec
 
-from diffpace import Plan
+from diffpace.plan import KEYS
 from diffpace.results import schema
 
 ROOT = Path(__file__).parents[1]
@@ -21,7 +20,7 @@ def test_the_table_of_families_is_current():
 
 
 def test_every_plan_key_and_result_field_is_documented():
-    assert [field.name for field in fields(Plan) if f"`{field.name}`" not in page("plans.md")] == []
+    assert [key for key in KEYS if f"`{key}`" not in page("plans.md") + page("approximate.md")] == []
     assert [name for name in schema.Case.__struct_fields__ if f"`{name}`" not in page("results.md")] == []
 
 

@@ -105,6 +105,9 @@ class Plan:
     vae: Literal["split", "whole"] | None = _choice("split", "whole")
     overlap: bool = _switch(True)
     tuned: bool = _switch(True)
+    compile: bool = _switch(False)
+    attention: str | None = _choice("flash", "cudnn", "efficient", "flash-attn", "flash-attn-3", "sage")
+    """None is the fastest exact kernel that is present."""
     cache: Literal["dbcache"] | None = _choice("dbcache", can_be_off=True)
     cache_fn: int = _whole(1, 8)
     cache_bn: int = _whole(0, 0)
@@ -141,7 +144,7 @@ class Plan:
     @property
     def is_exact(self) -> bool:
         """Whether the output is stock's, to rounding."""
-        return not any(key.partition(".")[0] in _APPROXIMATE for key in self._given())
+        return self.attention != "sage" and not any(key.partition(".")[0] in _APPROXIMATE for key in self._given())
 
     @classmethod
     def parse(cls, text: str) -> Self:

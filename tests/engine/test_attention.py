@@ -158,7 +158,7 @@ def test_a_tensor_that_does_not_fit_is_named_and_the_next_call_works(on_ranks, p
         assert all(word in message for word in words), message
 
 
-def products_during_exchanges(family, plan):
+def products_during_exchanges(family, plan, ops=("all_to_all", "send")):
     """For each exchange, whether a matrix product or an attention ran between its start and the wait for it."""
     model = diffpace.apply(models.denoiser(family), plan)
     hidden, start = [], Axis._start
@@ -168,7 +168,7 @@ def products_during_exchanges(family, plan):
             wait, before, seen = start(axis, op, *args, **kwargs), counter.get_total_flops(), []
 
             def watched_wait():
-                if op in ("all_to_all", "send") and not seen:
+                if op in ops and not seen:
                     seen.append(hidden.append(counter.get_total_flops() > before))
                 return wait()
 
@@ -185,6 +185,15 @@ def test_ulysses_hides_its_exchanges_unless_told_not_to(on_ranks, family):
     double, single = [True, True, False, True, True, True, True, False], [True] * 4
     assert on_ranks(2, products_during_exchanges, family, "ulysses=2") == [double * 2 + single * 2] * 2
     assert on_ranks(2, products_during_exchanges, family, "ulysses=2,overlap=off") == [[False] * 16] * 2
+
+
+@pytest.mark.parametrize("family", models.TRANSFORMERS)
+def test_every_transformer_hides_most_of_ulysses_and_all_sums_of_tp(on_ranks, family):
+    for hidden in on_ranks(2, products_during_exchanges, family, "ulysses=2"):
+        assert sum(hidden) >= 0.75 * len(hidden) > 0
+    for hidden in on_ranks(3, products_during_exchanges, family, "tp=3", ("all_to_all", "all_gather")):
+        assert len(hidden) > 10 and hidden.count(False) <= 5  # the check of the noise, the modulation, the output
+        assert all(on_ranks(3, products_during_exchanges, family, "tp=3")[0])
 
 
 def test_the_ring_attends_while_the_next_block_travels(on_ranks):
@@ -207,7 +216,9 @@ def test_traffic_is_counted_by_axis(on_ranks):
     assert on_ranks(2, traffic, "ulysses=2,overlap=off")[0] == {"ulysses": (4 * 4 + 1, 4 * 4 * shard + output)}
     assert on_ranks(2, traffic, "ring=2")[0] == {"ring": (4 + 1, 4 * 2 * shard + output)}
     sums, modulation = 2 * 2 + 2, (2 * 12 + 2 * 3) * 16 * 4
-    assert on_ranks(2, traffic, "tp=2")[0] == {"tp": (2 * 4 + 2 + 2 * 2 + 2, sums * 2 * shard + modulation)}
+    assert on_ranks(2, traffic, "tp=2,tuned=off")[0] == {"tp": (2 * 4 + 2 + 2 * 2 + 2, sums * 2 * shard + modulation)}
+    # Each sum is a gather and a scatter of half the tokens, and all the modulation is one gather.
+    assert on_ranks(2, traffic, "tp=2")[0] == {"tp": (2 * 10 + 1 + 1, sums * 2 * shard + modulation + output)}
     assert on_ranks(2, traffic, "ring=2,fsdp=2")[0]["fsdp"][0] == 4 + 1  # each block, and the rest
 
 

@@ -69,7 +69,7 @@ def test_a_bare_denoiser_shares_the_global_seed_and_refuses_other_noise(on_ranks
 
 
 def test_a_bare_denoiser_infers_steps_and_generations():
-    model, steps = diffpace.apply(models.denoiser("flux"), "single"), []
+    model, steps = diffpace.apply(models.denoiser("flux"), "cache,cache.fn=1"), []
     for timestep, rows in ((0.9, 2), (0.9, 2), (0.5, 2), (0.1, 2), (0.9, 2), (0.5, 2), (0.4, 3), (0.3, 3)):
         model(**models.inputs("flux", rows=rows) | {"timestep": torch.full((2,), timestep)})
         steps.append(runtime_of(model).generation.step)

@@ -20,6 +20,7 @@ HYBRIDS = [
     "tp=2,ulysses=2",
     "ulysses=2,ring=2",
     "tp=2,ring=2",
+    "tp=2,ulysses=2,overlap=off",
     "cfg=2,ulysses=2",
     "cfg=2,tp=2",
     "dp=2,cfg=2",
@@ -49,7 +50,7 @@ def run_denoiser(family, plan, heads, shape):
     return error(ours, stock), share.get_total_flops() / whole.get_total_flops(), bytes_in_blocks(model) / stock_bytes
 
 
-@pytest.mark.parametrize("plan", KINDS + HYBRIDS)
+@pytest.mark.parametrize("plan", ["single", *KINDS, *HYBRIDS])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_denoiser_equals_stock_and_each_rank_does_a_share(on_ranks, family, plan):
     plan = Plan.parse(plan)
@@ -98,7 +99,10 @@ def run_denoiser_in_16_bits(family, plan, dtype):
 
 @pytest.mark.parametrize(
     ("plan", "dtype"),
-    [(plan, torch.bfloat16) for plan in ("ulysses=3", "ring=3", "tp=2", "dp=2,fsdp=2", "cfg=2", "tp=2,ring=2")]
+    [
+        (plan, torch.bfloat16)
+        for plan in ("single", "ulysses=3", "ring=3", "tp=2", "dp=2,fsdp=2", "cfg=2", "tp=2,ring=2")
+    ]
     + [("tp=2,ulysses=2", torch.float16), ("ring=2", torch.float16)],
 )
 @pytest.mark.parametrize("family", FAMILIES)
@@ -129,7 +133,7 @@ def run_pipeline(family, plan, dtype=torch.float32):
 
 
 @pytest.mark.parametrize(
-    "plan", ["ulysses=2", "tp=2", "cfg=2", "dp=2,fsdp=2", "ring=3", "tp=2,ulysses=2", "cfg=2,ring=2,fsdp=4"]
+    "plan", ["single", "ulysses=2", "tp=2", "cfg=2", "dp=2,fsdp=2", "ring=3", "tp=2,ulysses=2", "cfg=2,ring=2,fsdp=4"]
 )
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pipeline_equals_stock_on_every_rank(on_ranks, family, plan):

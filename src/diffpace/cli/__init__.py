@@ -38,5 +38,6 @@ def run_command(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # importing a pipeline warns of parts that it will not use
+    import diffpace.runner.quiet  # noqa: F401
+
     sys.exit(run_command(sys.argv[1:]))

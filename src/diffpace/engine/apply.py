@@ -6,12 +6,21 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from diffpace.engine import agreement, encoder, fsdp, tensor, vae
-from diffpace.engine.attention import ParallelAttention, replace_processors, tune_blocks
+from diffpace.engine import agreement, encoder, fsdp, tensor, tuning, vae
+from diffpace.engine.attention import replace_processors
 from diffpace.engine.cache import Cache
 from diffpace.engine.chain import link_blocks, why_no_chain
-from diffpace.engine.check import changes_weights, check_plan, cuts_tokens, divides_blocks, encoders_to_split
+from diffpace.engine.check import (
+    changes_weights,
+    check_plan,
+    cuts_tokens,
+    divides_blocks,
+    encoders_to_split,
+    spreads_tokens,
+)
+from diffpace.engine.compiled import compile_blocks
 from diffpace.engine.displaced import Displaced
+from diffpace.engine.fusion import fuse_modulation
 from diffpace.engine.guards import forbid_whole_weight_methods
 from diffpace.engine.mesh import build_mesh, check_world, join_group_from_environment
 from diffpace.engine.parts import Denoiser, Parts, parts_of
@@ -88,22 +97,31 @@ def _take_device(target: Any, parts: Parts) -> None:
 def _change_denoiser(runtime: Runtime, model: Denoiser) -> None:
     plan, mesh, seal = runtime.plan, runtime.mesh, runtime.seals[model.name]
     module, family = model.module, model.family
-    if family and divides_blocks(plan) and plan.tuned:
-        tune_blocks(module, family)
+    is_tuned, is_spread = family is not None and plan.tuned, family is not None and spreads_tokens(plan, family)
+    if family and is_tuned:
+        tuning.tune_blocks(module, family)
+        tuning.keep_constants(model, runtime.parallel, shapes_may_change=not plan.compile)
     if (plan.cache or plan.pp * plan.patch > 1) and why_no_chain(model) is None:
         link_blocks(model, lambda: runtime.generation.call)
     if method := _method_for(runtime, model):  # early, since pp drops blocks that nothing need then work on
         runtime.methods[model.name] = method
-    if family and divides_blocks(plan):
-        seal.processors = replace_processors(module, family, ParallelAttention(mesh, runtime.shards, plan))
-        if cuts_tokens(plan, family):
-            seal.token_hooks = TokenHooks(module, family, runtime.shards)
+    may_skip = method.middle if isinstance(method, Cache) else range(0)
+    if family and (divides_blocks(plan) or is_tuned or plan.attention):
+        processors = replace_processors(module, family, runtime.parallel)
+        seal.processors = processors if divides_blocks(plan) else {}  # on whole tensors any processor is right
+    if family and cuts_tokens(plan, family):
+        seal.token_hooks = TokenHooks(module, family, runtime.shards)
     if plan.quant:
         quantize_model(module, plan.quant)
     if family and plan.tp > 1:
-        seal.add_shares(tensor.divide_model(module, family, mesh.tp))
+        seal.add_shares(tensor.divide_model(module, family, mesh.tp, sums=not is_spread))
+    if family and is_spread:
+        tuning.spread_mlps(module, family, runtime.parallel)
+    if is_tuned and plan.fsdp == 1 and not plan.compile:
+        fuse_modulation(model, mesh.tp, {may_skip.start, may_skip.stop}, lambda: runtime.generation.call)
+    if plan.compile:
+        compile_blocks(model, plan)
     if plan.fsdp > 1:  # last, since it spreads whatever tensor parallelism left on this rank
-        may_skip = method.middle if isinstance(method, Cache) else range(0)
         fsdp.spread_weights(model, mesh, overlap=plan.overlap, may_skip=may_skip)
     if changes_weights(plan):
         forbid_whole_weight_methods(module)

@@ -1,22 +1,27 @@
 """The engine's side of an attention processor: it fits the mask to a rank's share and picks the exchanges."""
 
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from diffpace.engine.collectives import Pending
-from diffpace.engine.instances import override
+from diffpace.engine import fusion, opaque
+from diffpace.engine.generation import Call
+from diffpace.engine.kernels import Kernels
 from diffpace.engine.mesh import Mesh
+from diffpace.engine.once import weights_of
 from diffpace.engine.ring import ring_attention
 from diffpace.engine.shares import shares, take
+from diffpace.engine.spread import SpreadTokens
 from diffpace.engine.tokens import Shards
-from diffpace.engine.ulysses import Kernel, UlyssesExchange
+from diffpace.engine.ulysses import UlyssesExchange
 from diffpace.errors import PlanError
-from diffpace.families.attention import Exchange, Role
 from diffpace.families.description import Cut, Family
+from diffpace.families.parallel import Exchange, Parallel, Role, T, Tokens
 from diffpace.families.paths import find
 from diffpace.plan import Plan
-from diffpace.private.diffusers import attention
 
 _HEAD_GROUPS = 2
 """More groups hide little more, and each costs four exchanges and an attention launch."""
@@ -24,42 +29,32 @@ _HEAD_GROUPS = 2
 _FUSED_COPIES = ("to_qkv", "to_kv", "to_added_qkv")
 
 
-class LocalExchange:
-    """Heads stay where they are."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
-        self._tensors: dict[Role, Tensor] = {}
-
-    def send(self, role: Role, tensor: Tensor) -> None:
-        self._tensors[role] = tensor
-
-    def attend(self) -> Pending:
-        query, key, value = self._tensors.pop("q"), self._tensors.pop("k"), self._tensors.pop("v")
-        output = self._kernel(query, key, value, range(query.shape[2])).flatten(2)
-        return lambda: output
-
-
-class _Checked:
+class _Checked(Exchange):
     """An exchange that refuses a tensor which is not this rank's shard."""
 
-    def __init__(self, exchange: Exchange, shards: Shards, sizes: list[list[int]]) -> None:
-        self._exchange, self._shards, self._sizes = exchange, shards, sizes
-        self.attend = exchange.attend
+    def __init__(self, exchange: Exchange, shards: Shards, tokens: int) -> None:
+        self._exchange, self._shards, self._tokens, self.hides = exchange, shards, tokens, exchange.hides
 
     def send(self, role: Role, tensor: Tensor) -> None:
-        self._shards.check_shard(tensor, self._sizes, f"Attention's {role}")
+        self._shards.check_shard(tensor, self._tokens, f"Attention's {role}")
         self._exchange.send(role, tensor)
 
+    def attend(self) -> Callable[[], Tensor]:
+        return self._exchange.attend()
 
-class ParallelAttention:
-    """Implements `families.attention.Parallel`."""
 
+class ParallelAttention(Parallel):
     def __init__(self, mesh: Mesh, shards: Shards, plan: Plan) -> None:
-        self._mesh = mesh
-        self._shards = shards
-        self._overlap = plan.overlap
-        self._wire = plan.wire
+        self._mesh, self._shards, self._kernels = mesh, shards, Kernels(plan.attention)
+        self._overlap, self._wire, self._tuned = plan.overlap, plan.wire, plan.tuned
+
+    @property
+    def call(self) -> Call | None:
+        return self._shards.call
+
+    @property
+    def spreads(self) -> bool:
+        return self._shards.pieces > 1
 
     def length(self, stream: str, shard: Tensor) -> int:
         return self._shards.length(stream) if self._shards.active else shard.shape[1]
@@ -70,8 +65,37 @@ class ParallelAttention:
     def gather(self, shard: Tensor, stream: str) -> Tensor:
         return self._shards.gather(shard, stream)
 
+    def spread(self, shard: Tensor, streams: tuple[str, ...]) -> Tokens:
+        shards = self._shards
+        if not self.spreads:
+            return Tokens(shard)
+        return SpreadTokens(shard, self._mesh.tp, [len(span) for span in shards.spans(streams, [shards.index])])
+
+    def fused(self, layers: Sequence[Any]) -> tuple[Tensor, Tensor | None] | None:
+        if torch.compiler.is_compiling() or self.call is None or not self.call.fuses:
+            return None
+        return fusion.fused(layers)
+
+    def once(self, site: Hashable, compute: Callable[..., T], *inputs: Tensor, layers: Sequence[Any] = ()) -> T:
+        if torch.compiler.is_compiling():
+            return compute(*inputs)
+        return self.keep(site, partial(compute, *inputs), inputs, layers=layers)
+
+    def keep(
+        self,
+        site: Hashable,
+        compute: Callable[[], T],
+        inputs: Sequence[Tensor],
+        layers: Sequence[Any],
+        more: Any = None,
+    ) -> T:
+        call = self.call
+        if call is None or not self._tuned or (weights := weights_of(layers, site)) is None:
+            return compute()
+        return call.once_for(inputs).get(site, compute, inputs, (weights, more))
+
     def exchange(self, streams: tuple[str, ...], mask: Tensor | None, backend: Any, covered: bool = False) -> Exchange:
-        mesh, shards, call = self._mesh, self._shards, self._shards.call
+        mesh, shards, call = self._mesh, self._shards, self.call
         is_sharded = bool(streams) and shards.active
         sizes = shards.sizes(streams) if is_sharded else []
         if mask is not None:
@@ -83,34 +107,56 @@ class ParallelAttention:
         def kernel(query: Tensor, key: Tensor, value: Tensor, heads: range) -> Tensor:
             own_mask = take(mask, 1, [heads]) if mask is not None and mask_has_heads else mask
             if is_sharded and mesh.ring.size > 1:
-                blocks, overlap = [sum(block) for block in sizes], self._overlap
-                return ring_attention(mesh.ring, blocks, query, key, value, own_mask, overlap=overlap, wire=self._wire)
-            if streams and heads and call is not None and call.all_keys is not None:
-                key, value = call.all_keys(call, streams, key, value)
-            return attention(query, key, value, own_mask, backend) if query.numel() else query
+                ring = partial(ring_attention, mesh.ring, self._kernels, overlap=self._overlap, wire=self._wire)
+                return ring([sum(block) for block in sizes], query, key, value, own_mask)
+            if not (streams and len(heads) and call is not None and call.all_keys is not None):
+                return self._kernels.attend(query, key, value, own_mask, backend) if query.numel() else query
+            tensors = [query, key, value] + ([] if own_mask is None else [own_mask])
+            settings = streams, getattr(backend, "value", backend)
+            if torch.compiler.is_compiling():
+                return opaque.start("attention", "attend_to_stale", tensors, settings, query.shape)()
+            return self.attend_to_stale(*tensors, *settings)
 
-        exchange: Exchange = LocalExchange(kernel)
-        if is_sharded and mesh.ulysses.size > 1:
+        exchange = Exchange(kernel)
+        if not is_sharded:
+            return exchange
+        tokens = sizes[shards.slab.number]
+        if mesh.ulysses.size > 1:
             groups = _HEAD_GROUPS if self._overlap and not covered else 1
-            tokens = sizes[shards.slab.number]
             exchange = UlyssesExchange(
                 mesh.ulysses, tokens, kernel, groups=groups, overlap=self._overlap, wire=self._wire
             )
-        return _Checked(exchange, shards, sizes) if is_sharded else exchange
+        return _Checked(exchange, shards, tokens[mesh.ulysses.index])
+
+    def attend_to_stale(self, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+        """`rest` is any mask, then the streams and the backend."""
+        *mask, streams, backend = rest
+        call = self.call
+        assert call is not None and call.all_keys is not None
+        key, value = call.all_keys(call, streams, key, value)
+        if query.numel() == 0:
+            return torch.empty_like(query)
+        return self._kernels.attend(query, key, value, mask[0] if mask else None, backend)
 
     def _in_rank_order(self, mask: Tensor, streams: tuple[str, ...]) -> Tensor:
         """Attention meets keys as text0, image0, text1, image1, ..., and the queries of its own slab."""
         shards = self._shards
-        total = sum(map(shards.length, streams))
-        if {mask.shape[2], mask.shape[3]} - {1, total}:
+        total = sum(shards.length(stream) for stream in streams)
+        if mask.shape[2] not in (1, total) or mask.shape[3] not in (1, total):
             raise PlanError(
                 f"attention_mask has the shape {tuple(mask.shape)}, where the {' and '.join(streams)} tokens need "
                 f"{(*mask.shape[:2], 1, total)} or {(*mask.shape[:2], total, total)}."
             )
-        mask = _select(mask, 2, shards.spans(streams, shards.of_slab))
-        if shards.call is not None and shards.call.keys_are_whole:
-            return mask
-        return _select(mask, 3, shards.spans(streams, range(shards.count)))
+
+        def reorder(mask: Tensor) -> Tensor:
+            mask = _select(mask, 2, shards.spans(streams, shards.of_slab))
+            if shards.call is not None and shards.call.keys_are_whole:
+                return mask
+            return _select(mask, 3, shards.spans(streams, range(shards.count)))
+
+        if torch.compiler.is_compiling():
+            return reorder(mask)
+        return self.keep("mask", partial(reorder, mask), [mask], (), more=shards.spans(streams, shards.of_slab))
 
 
 def _select(mask: Tensor, dim: int, spans: list[range]) -> Tensor:
@@ -118,11 +164,13 @@ def _select(mask: Tensor, dim: int, spans: list[range]) -> Tensor:
 
 
 def replace_processors(model: nn.Module, family: Family, parallel: ParallelAttention) -> dict[str, tuple[Any, object]]:
-    """Returns each attention module with its new processor, by path."""
+    """Returns each attention module with its new processor, by path. One that has no stock processor keeps its own."""
     installed: dict[str, tuple[Any, object]] = {}
     for kind in family.attention:
         attn: Any
         for path, attn in find(model, kind.module).items():
+            if type(attn.processor) not in kind.stock:
+                continue
             processor = kind.processor(parallel)
             processor.inherit_backend(attn.processor)
             attn.set_processor(processor)
@@ -134,10 +182,3 @@ def replace_processors(model: nn.Module, family: Family, parallel: ParallelAtten
                     if hasattr(attn, name):
                         delattr(attn, name)
     return installed
-
-
-def tune_blocks(model: nn.Module, family: Family) -> None:
-    for kind in family.blocks:
-        if kind.tuned is not None:
-            for block in find(model, kind.module).values():
-                override(block, forward=kind.tuned)

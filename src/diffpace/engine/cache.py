@@ -158,7 +158,7 @@ class _Pass:
     def _take_probe(self) -> Tensor:
         shards, before, after = self._cache.shards, self._by_stream(self._first)[-1], self._before[-1]
         if before.shape != after.shape:  # some families cut the stream on its way into the first block
-            before = take(before, 1, shards.spans(self._cache.streams[-1:], [shards.index]))
+            before = take(before, 1, shards.own_spans(self._cache.streams[-1:]))
         return after - before
 
     def _distance(self, reference: Tensor | None) -> float:

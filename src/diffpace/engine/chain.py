@@ -1,12 +1,12 @@
 """A transformer's blocks as one numbered chain, through which a technique can route the calls of the stock loop."""
 
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
-from diffpace.engine.instances import override, positional_names
+from diffpace.engine.instances import extend, override, positional_names
 from diffpace.engine.parts import Denoiser
 from diffpace.families.description import Blocks
 
@@ -64,7 +64,7 @@ def link_blocks(model: Denoiser, current_call: Callable[[], "Call | None"]) -> N
     block: Any
     for index, (block, kind) in enumerate(model.blocks().values()):
         vars(block)[_LINK] = _Link(index, _input_places(block, kind), current_call)
-        block.__class__ = _linked(type(block))
+        extend(block, _linked)
 
 
 def empty_out(block: nn.Module) -> None:
@@ -84,8 +84,7 @@ def _input_places(block: nn.Module, kind: Blocks) -> tuple[tuple[str, int], ...]
     return tuple((name, names.index(name)) for name in kind.input_names)
 
 
-@cache
-def _linked(cls: Any) -> type:
+def _linked(cls: Any) -> dict[str, Any]:
     """`__call__` and not `forward`, so that a skipped block also skips its hooks, such as FSDP's gather."""
 
     def __call__(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -96,4 +95,4 @@ def _linked(cls: Any) -> type:
                 return call.route(BlockCall(block, partial(cls.__call__, block), args, kwargs))
         return cls.__call__(block, *args, **kwargs)
 
-    return type(cls.__name__, (cls,), {"__module__": cls.__module__, "__doc__": cls.__doc__, "__call__": __call__})
+    return {"__call__": __call__}

@@ -9,6 +9,7 @@ from diffpace.engine import encoder, vae
 from diffpace.engine.cache import middle_blocks
 from diffpace.engine.chain import why_no_chain
 from diffpace.engine.instances import positional_names
+from diffpace.engine.kernels import check_kernel
 from diffpace.engine.parts import Denoiser, Parts
 from diffpace.engine.quantized import check_quantizable
 from diffpace.engine.strips import why_no_strips
@@ -26,8 +27,13 @@ def divides_blocks(plan: Plan) -> bool:
     return plan.tp * plan.ulysses * plan.ring * plan.patch * plan.pp > 1
 
 
+def spreads_tokens(plan: Plan, family: Family) -> bool:
+    """Whether tensor parallelism also cuts the tokens, to hide its sums."""
+    return plan.tp > 1 and plan.overlap and plan.tuned and bool(family.mlps)
+
+
 def cuts_tokens(plan: Plan, family: Family) -> bool:
-    return plan.ulysses * plan.ring * plan.pp * (1 if family.strips else plan.patch) > 1
+    return spreads_tokens(plan, family) or plan.ulysses * plan.ring * plan.pp * (1 if family.strips else plan.patch) > 1
 
 
 def changes_weights(plan: Plan) -> bool:
@@ -36,10 +42,14 @@ def changes_weights(plan: Plan) -> bool:
 
 def check_plan(parts: Parts, plan: Plan, *, own_images: bool = False) -> list[str]:
     """Raises PlanError, or returns remarks on where the plan gains little."""
-    needs_denoiser = divides_blocks(plan) or plan.cache or changes_weights(plan) or plan.cfg > 1
+    needs_denoiser = (
+        divides_blocks(plan) or plan.cache or changes_weights(plan) or plan.cfg > 1 or plan.compile or plan.attention
+    )
     if not parts.denoisers and (needs_denoiser or (plan.dp > 1 and not own_images)):
         raise PlanError(f"{type(parts.pipeline).__name__} has no transformer or unet to work on. Use the plan single.")
     _check_approximations(parts, plan)
+    for model in parts.denoisers:
+        _check_kernels(model, plan)
     if plan.devices == 1:
         return []
     for model in parts.denoisers:
@@ -85,6 +95,16 @@ def _check_approximations(parts: Parts, plan: Plan) -> None:
                 raise PlanError(f"On {model.title}, patch combines with cfg and dp only.")
             if reason := why_no_strips(model.module, model.family.strips):
                 raise PlanError(f"patch cannot cut {model.title} into strips: {reason}. Use cfg or dp.")
+
+
+def _check_kernels(model: Denoiser, plan: Plan) -> None:
+    if plan.compile and not model.blocks():
+        raise PlanError(f"{model.title} has no list of blocks to compile. Leave compile out, and use torch.compile.")
+    if plan.attention:
+        check_kernel(plan.attention)
+        if model.family is None:
+            raise PlanError(f"No family describes {model.title}. Choose its kernel with set_attention_backend.")
+        _check_attention(model, model.family, replace(plan, attention=None))
 
 
 def _check_chain(model: Denoiser, plan: Plan) -> None:
@@ -133,6 +153,10 @@ def _check_denoiser(model: Denoiser, plan: Plan) -> None:
                         raise PlanError(
                             f"{path or model.title} has no argument {where.argument}, which its family cuts."
                         )
+    if spreads_tokens(plan, family):
+        for path, (block, blocks) in model.blocks().items():
+            if blocks.tuned and (type(block).forward is not blocks.tuned.stock.forward or "forward" in vars(block)):
+                raise PlanError(f"{path} is not the stock block, so its sums cannot be hidden. Add tuned=off.")
     if plan.tp > 1:
         if not family.weights:
             raise PlanError(f"The family {family.name} does not say how its weights are divided. Use {batch_plan}.")

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from diffpace.engine import opaque
 from diffpace.marks import Kind, format_mark
 from diffpace.private.torch import all_gather_single, is_profiling
 
@@ -36,11 +37,19 @@ class Axis:
         self.bytes = 0
         self._transfers = 0
         self._members = ",".join(map(str, self.ranks))
+        self.serve_compiled_code()
 
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        """The sum over the ranks. May overwrite its argument."""
+    def serve_compiled_code(self) -> None:
+        if self.size > 1:
+            opaque.stand_for(self.name, self)
+
+    def all_reduce(self, tensor: Tensor, copy: bool = False) -> Tensor:
+        """The sum over the ranks. May overwrite its argument, unless told to copy it."""
         if self.size == 1:
             return tensor
+        if torch.compiler.is_compiling():
+            return opaque.start(self.name, "all_reduce", [tensor], (True,), tensor.shape)()
+        tensor = tensor.clone() if copy else tensor
         tensor = tensor.contiguous()  # gloo sums a strided tensor wrongly, without an error
         return self._start("all_reduce", tensor, tensor, lambda: [dist.all_reduce(tensor, **self._options)])()
 
@@ -61,6 +70,8 @@ class Axis:
         if self.size == 1:
             return lambda: tensor[None]
         shape = self.size, *tensor.shape
+        if torch.compiler.is_compiling():
+            return opaque.start(self.name, "start_stack", [tensor], (), shape)
         arrived = self.all_gather_into(tensor.new_empty(self.size * tensor.numel()), tensor.contiguous().view(-1))
         return lambda: arrived().view(shape)
 
@@ -79,6 +90,8 @@ class Axis:
 
     def all_to_all(self, flat: Tensor, send: list[int], receive: list[int]) -> Pending:
         """Send consecutive runs of a flat tensor to the ranks in turn, and receive theirs likewise."""
+        if torch.compiler.is_compiling():
+            return opaque.start(self.name, "all_to_all", [flat], (send, receive), [sum(receive)])
         output = flat.new_empty(sum(receive))
         return self._start(
             "all_to_all", flat, output, lambda: [dist.all_to_all_single(output, flat, receive, send, **self._options)]
@@ -86,6 +99,8 @@ class Axis:
 
     def shift(self, tensor: Tensor, incoming: Sequence[int]) -> Pending:
         """Send a tensor to the next rank, and receive one of the shape `incoming` from the one before."""
+        if torch.compiler.is_compiling():
+            return opaque.start(self.name, "shift", [tensor], (list(incoming),), incoming)
         tensor, output = tensor.contiguous(), tensor.new_empty(incoming)
         after, before = self.ranks[(self.index + 1) % self.size], self.ranks[self.index - 1]
         operations = [

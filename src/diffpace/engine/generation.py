@@ -1,6 +1,6 @@
 """A Generation owns all the state of one pipeline call. Nothing outlives it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from diffpace.engine.branches import Branch
 from diffpace.engine.chain import BlockCall
 from diffpace.engine.collectives import mark
 from diffpace.engine.guidance import Deferred
+from diffpace.engine.once import Once
 
 Place = tuple[int, int]
 """A block, and a count of the exchanges within it: the same point of the model at every step."""
@@ -70,6 +71,8 @@ class Call:
     step: int
     branch: int
     """How many calls the same model had earlier in this step."""
+    once: Once
+    """The generation's."""
     history: Branch | None = None
     """What it continues, under a technique that carries state from step to step."""
     rows: range | None = None
@@ -82,6 +85,8 @@ class Call:
     """This rank was dealt no branch, and its result will be dropped."""
     slab: Slab | None = None
     """None where tokens are not cut."""
+    pieces: int = 1
+    """Into how many the ranks of tensor parallelism cut a shard further."""
     lengths: dict[str, int] = field(default_factory=dict)
     """The whole length of each stream that has been cut."""
     route: Callable[[BlockCall], Any] | None = None
@@ -90,7 +95,18 @@ class Call:
     """From this slab's keys and values of some streams, those of all slabs, the others' being stale."""
     keys_are_whole: bool = False
     """They then come in the order of the whole streams, and not shard after shard."""
+    fuses: bool = False
+    """Whether all weights stay in place throughout, so that layers can be multiplied together."""
+    arguments: dict[str, Any] | None = None
+    condition: Tensor | None = None
+    """What modulates the running block."""
+    scratch: dict[object, Any] = field(default_factory=dict)
+    _own_once: Once = field(default_factory=Once)
     _place: Place = (0, 0)
+
+    def once_for(self, inputs: Sequence[Tensor]) -> Once:
+        """Writes to a tensor that was made under `inference_mode` cannot be told, so it is trusted for one call."""
+        return self._own_once if any(each.is_inference() for each in inputs) else self.once
 
     def enter_block(self, index: int) -> None:
         self._place = index, 0
@@ -110,6 +126,7 @@ class Generation:
         """Calls that guidance parallelism has put off, which must run before the step ends."""
         self.branches: dict[str, list[Branch]] = {}
         """By model."""
+        self.once = Once()
         self._calls_in_step: dict[str, int] = {}
         self._in_step = False
         self._stage_mark, self._step_mark = ExitStack(), ExitStack()
@@ -133,7 +150,7 @@ class Generation:
             self._step_mark.enter_context(mark("step", index=self.step))
         branch = self._calls_in_step.get(model, 0)
         self._calls_in_step[model] = branch + 1
-        return Call(self.step, branch)
+        return Call(self.step, branch, self.once)
 
     @contextmanager
     def running(self, call: Call) -> Iterator[None]:
@@ -155,6 +172,7 @@ class Generation:
             self.deferred.clear()
             self.leave_step()
             self._calls_in_step.clear()
+            self.once.drop_unused()
             self.step += 1
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -10,8 +11,25 @@ from torch import Tensor
 
 def override(instance: object, **members: Any) -> None:
     """Give the instance a subclass of the same name. Python looks `__call__` up on the class alone."""
-    cls = type(instance)
-    instance.__class__ = type(cls.__name__, (cls,), {"__module__": cls.__module__, "__doc__": cls.__doc__, **members})
+    instance.__class__ = _subclass(type(instance), members)
+
+
+def extend(instance: object, members: Callable[[Any], dict[str, Any]]) -> None:
+    """`override` with the members that a function makes from the class.
+
+    Instances that are extended alike get the same subclass, and so can share compiled code.
+    """
+    cls: Any = type(instance)
+    instance.__class__ = _extended(cls, members)
+
+
+@cache
+def _extended(cls: Any, members: Callable[[Any], dict[str, Any]]) -> type:
+    return _subclass(cls, members(cls))
+
+
+def _subclass(cls: type, members: dict[str, Any]) -> type:
+    return type(cls.__name__, (cls,), {"__module__": cls.__module__, "__doc__": cls.__doc__, **members})
 
 
 def positional_names(method: Callable[..., Any]) -> list[str]:

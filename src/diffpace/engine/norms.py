@@ -14,6 +14,8 @@ def normalised(norm: nn.GroupNorm, maps: Tensor, variance: Tensor, mean: Tensor)
     scale = torch.rsqrt(variance + norm.eps)[..., None] * norm.weight.view(norm.num_groups, -1)
     shift = norm.bias.view(norm.num_groups, -1) - mean[..., None] * scale
     scale, shift = (each.view(len(maps), -1, *[1] * (maps.ndim - 2)) for each in (scale, shift))
+    if torch.compiler.is_compiling():
+        return torch.addcmul(shift, maps, scale).to(maps.dtype)
     return torch.addcmul(shift, maps, scale, out=maps.new_empty(maps.shape))
 
 

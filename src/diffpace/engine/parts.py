@@ -23,6 +23,7 @@ class Denoiser:
         self.argument_names = positional_names(type(module).forward)
         self.attention: dict[str, Any] = {}
         self.find_attention()
+        self._blocks: list[nn.Module] = []
 
     def find_attention(self) -> None:
         self.attention = {path: each for path, each in self.module.named_modules() if hasattr(each, "set_processor")}
@@ -36,6 +37,11 @@ class Denoiser:
         lists = [name for name, child in self.module.named_children() if isinstance(child, nn.ModuleList)]
         described = self.family.blocks if self.family else [Blocks(f"{name}.*") for name in lists]
         return {path: (block, kind) for kind in described for path, block in find(self.module, kind.module).items()}
+
+    def has_wrapped_blocks(self) -> bool:
+        """As under group offloading, which has a block's weights in place only while it runs."""
+        self._blocks = self._blocks or [block for block, _ in self.blocks().values()]
+        return any("forward" in vars(block) for block in self._blocks)
 
     def foreign_processors(self) -> set[str]:
         """The classes of attention processor that its family does not know, and which may mix samples, as PAG's do."""

@@ -30,6 +30,7 @@ class QuantizedLinear(LinearShare):
     `weight` is empty: it tells the layer's dtype and device to the code that asks.
     """
 
+    is_plain = False
     format: Format
     whole_shape: tuple[int, int]
     codes: Tensor
@@ -43,7 +44,7 @@ class QuantizedLinear(LinearShare):
         """Turn a linear layer into one of these in place, which keeps its hooks."""
         weight = layer.weight.detach()
         layer.__class__ = cls
-        layer.format, layer.whole_shape, layer.finish = format, tuple(weight.shape), _unchanged
+        layer.format, layer.whole_shape = format, tuple(weight.shape)
         layer._kept, layer._is_cut = None, False
         layer.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
         layer.store(*quantize(weight, format))
@@ -148,10 +149,6 @@ def _worth_quantizing(model: nn.Module) -> dict[str, nn.Linear]:
         and uses[id(layer.weight)] == 1
         and "lora_" not in path
     }
-
-
-def _unchanged(product: Tensor) -> Tensor:
-    return product
 
 
 def _remainders(spans: list[range], unit: int) -> list[int]:

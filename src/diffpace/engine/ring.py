@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from diffpace.engine.collectives import Axis
+from diffpace.engine.kernels import Kernels
 from diffpace.engine.wire import pack_pair, unpack_pair
-from diffpace.private.torch import attention_with_lse
 
 
 def ring_attention(
     axis: Axis,
+    kernels: Kernels,
     tokens: list[int],
     query: Tensor,
     key: Tensor,
@@ -37,8 +38,7 @@ def ring_attention(
             arriving()
         if tokens[source] and query.numel():
             block_bias = None if bias is None else bias.narrow(3, sum(tokens[:source]), tokens[source])
-            keys, values = unpack_pair(block.transpose(1, 2), key, wire)
-            out, lse = attention_with_lse(query.transpose(1, 2), keys, values, block_bias)
+            out, lse = kernels.attend_with_lse(query, *unpack_pair(block, key, wire), block_bias)
             total = _merge(total, out.float(), lse[..., None])
         if arriving:
             block = arriving()
@@ -46,8 +46,8 @@ def ring_attention(
         return query
     out = total[0]
     if mask is not None:  # stock attention gives zeros to a query that may see no key
-        out = out.masked_fill(_hidden(mask).all(-1, keepdim=True), 0)
-    return out.to(query.dtype).transpose(1, 2)
+        out = out.masked_fill(_hidden(mask).all(-1, keepdim=True).transpose(1, 2), 0)
+    return out.to(query.dtype)
 
 
 def _merge(total: tuple[Tensor, Tensor] | None, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffpace.engine import agreement, fsdp
+from diffpace.engine import agreement, fsdp, opaque
+from diffpace.engine.attention import ParallelAttention
 from diffpace.engine.batch import Arguments, Run, prove_split, sample_of, split_batch
 from diffpace.engine.branches import continued_branch
+from diffpace.engine.check import spreads_tokens
 from diffpace.engine.collectives import mark
+from diffpace.engine.compiled import uses_cuda_graphs
 from diffpace.engine.generation import Call, Generation
 from diffpace.engine.guards import Seal
 from diffpace.engine.guidance import Deferred, warn_of_no_guidance
@@ -42,6 +45,7 @@ class Runtime:
         self.generation = Generation()
         self.in_pipeline_call = False
         self.shards = Shards(mesh, lambda: self.generation.call)
+        self.parallel = ParallelAttention(mesh, self.shards, plan)
         self.seals = {model.name: Seal(model) for model in parts.denoisers}
         self.methods: dict[str, Method] = {}
         self._first_bare_sample: Tensor | None = None
@@ -93,7 +97,10 @@ class Runtime:
             if self.in_pipeline_call:
                 self.generation.enter_stage("denoise")
             else:
-                self._infer_generation(model, arguments)
+                if (
+                    self.methods or self.plan.devices > 1 or is_profiling()
+                ):  # nothing else is worth a wait for the device
+                    self._infer_generation(model, arguments)
                 stack.callback(self.generation.leave_step)
                 stack.push(lambda error, *_: self.reset() if error else None)
             call = self.generation.begin_call(model.name)
@@ -101,7 +108,7 @@ class Runtime:
                 branches = self.generation.branches.setdefault(model.name, [])
                 call.history = continued_branch(branches, call.step, sample_of(model, arguments), arguments)
             elif all(axis.size == 1 for axis in self.mesh.axes):
-                with self.generation.running(call), _marked_blocks(model):
+                with self._running(model, call):
                     return stock(*args, **kwargs)
 
             if len(args) > len(model.argument_names):
@@ -148,7 +155,7 @@ class Runtime:
             output = split_batch(cfg, model, call, over_dp, arguments)
         elif self.in_pipeline_call and is_known and not model.is_controlnet and not arguments.get("return_dict", 1):
             # The pipeline may overwrite an input before the call has run.
-            kept = map_leaves(lambda _, leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, arguments)
+            kept = map_leaves(partial(_copy, call), arguments)
             return (self._deferred(f"{model.name} {sample.shape}").defer(call, lambda: over_dp(kept)[0]),)
         else:
             if not model.is_controlnet:
@@ -168,15 +175,33 @@ class Runtime:
         return deferred.get(key) or deferred.setdefault(key, Deferred(self.mesh.cfg))
 
     def _run(self, model: Denoiser, stock: Callable[..., Any], call: Call, arguments: Arguments) -> Any:
-        call.slab = self.shards.slab_on_axis() if self.seals[model.name].token_hooks else None
-        # No gradient flows through the collectives, so one that seemed to would be wrong.
-        with self.generation.running(call), _marked_blocks(model), torch.no_grad():
+        if self.seals[model.name].token_hooks and model.family:
+            call.slab = self.shards.slab_on_axis()
+            call.pieces = self.plan.tp if spreads_tokens(self.plan, model.family) else 1
+        for axis in self.mesh.axes:
+            axis.serve_compiled_code()
+        opaque.stand_for("attention", self.parallel)
+        with self._running(model, call):
             try:
                 method = self.methods.get(model.name)
                 return method(call, partial(stock, **arguments)) if method else stock(**arguments)
             except Exception:
                 fsdp.recover(model)
                 raise
+
+    @contextmanager
+    def _running(self, model: Denoiser, call: Call) -> Iterator[None]:
+        call.fuses = self.plan.tuned and self.plan.fsdp == 1 and not model.has_wrapped_blocks()
+        if self.plan.compile and uses_cuda_graphs(self.plan):
+            torch.compiler.cudagraph_mark_step_begin()  # until the next call, a block's output is not written over
+        # No gradient flows through collectives, kept results or fused weights, so one that seemed to would be wrong.
+        with self.generation.running(call), _marked_blocks(model), torch.no_grad():
+            yield
+
+
+def _copy(call: Call, name: str, leaf: Any) -> Any:
+    """An unchanged input keeps its copy, and so whatever has been computed from that."""
+    return call.once_for([leaf]).get(("copy", name), leaf.clone, [leaf]) if isinstance(leaf, Tensor) else leaf
 
 
 def _with_steps(plan: Plan, arguments: Arguments) -> Arguments:

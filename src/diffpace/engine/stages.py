@@ -98,10 +98,10 @@ class _Flow:
     def _receive(self, like: list[Tensor]) -> Tensor:
         """The next patch's receive is posted at once, so that it travels while this one is computed."""
         shards, (batch, _, channels) = self._stages.shards, like[-1].shape
-        tokens = [slab[shards.index % len(slab)] for slab in shards.sizes(self._stages.streams)]
 
         def post(patch: int) -> Pending:
-            return self._axis.receive(like[-1].new_empty(batch, tokens[patch], channels), self._axis.index - 1)
+            buffer = like[-1].new_empty(batch, shards.own_tokens(self._stages.streams, patch), channels)
+            return self._axis.receive(buffer, self._axis.index - 1)
 
         arriving = self._arriving or post(self._patch)
         self._arriving = post(self._patch + 1) if self._patch + 1 < self._patches else None

@@ -5,17 +5,18 @@ Strips are cut at multiples of the deepest level's stride, so that every downsam
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from diffpace.engine import opaque
 from diffpace.engine.collectives import Axis
 from diffpace.engine.displaced import Displaced, swap
 from diffpace.engine.generation import Call
-from diffpace.engine.instances import map_leaves, positional_names
+from diffpace.engine.instances import extend, map_leaves, positional_names
 from diffpace.engine.norms import group_moments, normalised, weighted_mean
 from diffpace.engine.parts import Denoiser
 from diffpace.engine.shares import shares, take
@@ -62,14 +63,11 @@ class DisplacedStrips(Displaced):
         """Each rank's rows at each level, by the level's number of columns. Empty outside a call."""
         self._hooks: list[Any] = []
 
-    @property
-    def call(self) -> Call | None:
-        return self._shards.call if self.rows else None
-
     def __call__(self, call: Call, forward: Callable[[], Any]) -> Any:
         assert call.history is not None
         if call.history.state is None:
             self._adopt()
+        opaque.stand_for("strips", self)
         try:
             return super().__call__(call, forward)
         finally:
@@ -89,7 +87,8 @@ class DisplacedStrips(Displaced):
         layer: Any
         for layer in _striped_layers(model, description).values():
             if _OWNER not in vars(layer):
-                vars(layer)[_OWNER], layer.__class__ = self, _striped(type(layer))
+                vars(layer)[_OWNER] = self
+                extend(layer, _striped)
         while self._hooks:
             self._hooks.pop().remove()
         names = positional_names(type(model).forward)
@@ -138,46 +137,49 @@ class DisplacedStrips(Displaced):
             return strip
         return self._axis.concatenate(strip, -2, self.rows[strip.shape[-1]])
 
+    def swap(self, tensor: Tensor, copy: bool = False) -> Tensor:
+        if torch.compiler.is_compiling():  # compiled code may write over what it is given, and over what it gave
+            return opaque.start("strips", "swap", [tensor], (True,), (self._axis.size, *tensor.shape))()
+        assert self._shards.call is not None
+        return swap(self._shards.call, tensor.clone()).clone() if copy else swap(self._shards.call, tensor)
+
     def with_halos(self, strip: Tensor, above: int, below: int, padding: int) -> Tensor:
         """The strip between its neighbours' rows, or `padding` rows of zeros at the image's edge.
 
         With no padding, the model has put `below` rows of zeros under the strip itself, as some downsamplers do.
         """
-        assert self.call is not None
         index, last = self._axis.index, self._axis.size - 1
         own = strip if padding else strip[..., :-below, :]
-        edges = swap(self.call, torch.cat([own[..., :below, :], own[..., own.shape[-2] - above :, :]], -2))
+        edges = self.swap(torch.cat([own[..., :below, :], own[..., own.shape[-2] - above :, :]], -2))
         zeros = strip.new_zeros(*strip.shape[:2], padding, strip.shape[-1])
         top = edges[index - 1, ..., below:, :] if index > 0 else zeros
         return torch.cat([top, *((own, edges[index + 1, ..., :below, :]) if index < last else (strip, zeros))], -2)
 
     def moments(self, own: Tensor, pixels: int) -> Tensor:
         """Last step's mean and mean square over the whole map, moved as far as this strip's have moved since."""
-        assert self.call is not None
-        previous = swap(self.call, own)
+        previous = self.swap(own)
         return weighted_mean(previous, self.tokens_by_rank((), pixels)) + own - previous[self._axis.index]
 
 
 def _convolve(conv: Any, strip: Tensor) -> Tensor:
     above, beside = conv.padding
-    padded = vars(conv)[_OWNER].with_halos(strip, above, conv.kernel_size[0] - conv.stride[0] - above, above)
+    padded = getattr(conv, _OWNER).with_halos(strip, above, conv.kernel_size[0] - conv.stride[0] - above, above)
     return F.conv2d(padded, conv.weight, conv.bias, conv.stride, (0, beside), conv.dilation, conv.groups)
 
 
 def _group_norm(norm: Any, strip: Tensor) -> Tensor:
     own_variance, own_mean = group_moments(norm, strip).double()  # a mean square loses the variance in fp32
     own = torch.stack([own_mean, own_variance + own_mean.square()])
-    mean, square = vars(norm)[_OWNER].moments(own, strip[0, 0].numel())
+    mean, square = getattr(norm, _OWNER).moments(own, strip[0, 0].numel())
     variance = square - mean.square()
     return normalised(norm, strip, torch.where(variance < 0, own_variance, variance).float(), mean.float())
 
 
-@cache
-def _striped(cls: Any) -> type:
+def _striped(cls: Any) -> dict[str, Any]:
     on_strip = _group_norm if issubclass(cls, nn.GroupNorm) else _convolve
 
     def forward(layer: nn.Module, input: Tensor) -> Tensor:
         owner = getattr(layer, _OWNER, None)  # peft makes an adapter's layers from the class of the one it adapts
         return on_strip(layer, input) if owner and owner.rows else cls.forward(layer, input)
 
-    return type(cls.__name__, (cls,), {"__module__": cls.__module__, "forward": forward})
+    return {"forward": forward}

@@ -1,6 +1,6 @@
 """Tensor parallelism: slice plain weights, and add one reduction for each pair of layers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from diffpace.engine.collectives import Axis
-from diffpace.engine.instances import override
+from diffpace.engine.instances import extend
 from diffpace.engine.quantized import QuantizedLinear
 from diffpace.engine.shares import shares, sizes, take
 from diffpace.errors import PlanError
@@ -101,11 +101,13 @@ def check_divisible(path: str, module: Any, kind: Weights, heads: Heads) -> None
             )
 
 
-def divide_model(model: nn.Module, family: Family, axis: Axis) -> dict[str, nn.Module]:
-    """Returns the modules that were divided, by path."""
+def divide_model(model: nn.Module, family: Family, axis: Axis, *, sums: bool) -> dict[str, nn.Module]:
+    """Returns the divided modules, by path. Without `sums`, adding the ranks' products is left to `spread`."""
     described = list(described_weights(model, family))
     for _, module, kind, heads in described:
         divide(module, kind, heads, axis)
+        if isinstance(kind, Rows) and not sums:
+            del module.finish
     return {path: module for path, module, _, _ in described}
 
 
@@ -113,24 +115,23 @@ def divide(module: Any, kind: Weights, heads: Heads, axis: Axis) -> None:
     if isinstance(kind, NormAcrossHeads):
         channels = heads[0] * heads[1]
         keep_spans(module, "weight", 0, _spans(channels, ("heads",), heads, axis))
-        override(module, forward=lambda norm, tokens: _rms_norm(norm, tokens, channels, axis))
+        module.whole_channels, module.axis = channels, axis
+        extend(module, _across_ranks)
         return
 
-    finish: Callable[[Tensor], Tensor]
     if isinstance(kind, Rows):
         keep_spans(module, "weight", 1, _spans(module.in_features, kind.parts, heads, axis))
         if axis.index > 0:
             module.bias = None  # the sum must hold it once
-        finish = axis.all_reduce
+        module.finish = axis.all_reduce
     else:
         if isinstance(kind, Columns):
-            spans, finish = _spans(module.out_features, kind.parts, heads, axis), lambda product: product
+            spans = _spans(module.out_features, kind.parts, heads, axis)
         else:
-            spans = [shares(module.out_features, axis.size)[axis.index]]
-            finish = partial(axis.concatenate, dim=-1, sizes=sizes(module.out_features, axis.size))
+            spans, module.whole_outputs = [shares(module.out_features, axis.size)[axis.index]], module.out_features
+            module.finish = partial(axis.concatenate, dim=-1, sizes=sizes(module.out_features, axis.size))
         for name in ("weight", "bias"):
             keep_spans(module, name, 0, spans)
-    module.finish = finish
     if not isinstance(module, QuantizedLinear):
         module.__class__ = LinearShare
         module.out_features, module.in_features = module.weight.shape
@@ -169,7 +170,10 @@ def _spans(width: int, parts: tuple[Part, ...], heads: Heads, axis: Axis) -> lis
     return spans
 
 
-def _rms_norm(norm: Any, tokens: Tensor, channels: int, axis: Axis) -> Tensor:
-    values = tokens.float()
-    mean_square = axis.all_reduce(values.square().sum(-1, keepdim=True)) / channels
-    return (values * torch.rsqrt(mean_square + norm.eps) * norm.weight).to(tokens.dtype)
+def _across_ranks(_: type) -> dict[str, Any]:
+    def forward(norm: Any, tokens: Tensor) -> Tensor:
+        values = tokens.float()
+        mean_square = norm.axis.all_reduce(values.square().sum(-1, keepdim=True)) / norm.whole_channels
+        return (values * torch.rsqrt(mean_square + norm.eps) * norm.weight).to(tokens.dtype)
+
+    return {"forward": forward}

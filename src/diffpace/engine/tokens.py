@@ -1,13 +1,15 @@
 """Context parallelism outside attention: where tokens are cut into shards and put together again.
 
 Shard i of every stream belongs to the rank with ``slab * ulysses degree + ulysses index == i``, where the slab is its
-block of the ring or its patch. Every size follows from the streams' whole lengths, so none is ever exchanged.
+block of the ring or its patch. Tensor parallelism may cut a shard further, into pieces (see `spread`). Every size
+follows from the streams' whole lengths, so none is ever exchanged.
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -54,6 +56,20 @@ class Shards:
         return shares(self.count, self.slab.total)[self.slab.number]
 
     @property
+    def pieces(self) -> int:
+        return self.call.pieces if self.call else 1
+
+    def own_spans(self, streams: Iterable[str]) -> list[range]:
+        """This rank's shard, or its piece of that where tensor parallelism cuts further."""
+        piece = self._mesh.tp.index if self.pieces > 1 else 0
+        return [_piece(span, piece, self.pieces) for span in self.spans(streams, [self.index])]
+
+    def own_tokens(self, streams: tuple[str, ...], slab: int) -> int:
+        """How many tokens this rank has when it works on a slab."""
+        shard, piece = slab * self._mesh.ulysses.size + self._mesh.ulysses.index, self._mesh.tp.index % self.pieces
+        return sum(len(_piece(span, piece, self.pieces)) for span in self.spans(streams, [shard]))
+
+    @property
     def _lengths(self) -> dict[str, int]:
         return self.call.lengths if self.call else {}
 
@@ -77,10 +93,8 @@ class Shards:
 
     def sizes(self, streams: tuple[str, ...]) -> list[list[int]]:
         """The tokens on each rank, by slab and then by Ulysses index."""
-        flat = [sum(map(len, self.spans(streams, [shard]))) for shard in range(self.count)]
-        return [
-            flat[start : start + self._mesh.ulysses.size] for start in range(0, self.count, self._mesh.ulysses.size)
-        ]
+        lengths = tuple(self.length(stream) for stream in streams)
+        return (_sizes if torch.compiler.is_compiling() else _known_sizes)(lengths, self.count, self.slab.total)
 
     def cut(self, tensor: Tensor, where: Cut, label: str) -> Tensor:
         if not self.active or tensor.ndim in where.tokenless_ndim:
@@ -92,27 +106,47 @@ class Shards:
         streams = (where.stream,) if isinstance(where.stream, str) else where.stream
         if isinstance(where.stream, str) and (where.opens or where.stream not in self._lengths):
             self._lengths[where.stream] = shape[where.dim]
-        if shape[where.dim] != (length := sum(map(self.length, streams))):
+        if shape[where.dim] != (length := sum(self.length(stream) for stream in streams)):
             fitting = list(shape)
             fitting[where.dim] = length
             raise PlanError(
                 f"{label} has the shape {shape}, where the {' and '.join(streams)} tokens need {tuple(fitting)}."
             )
-        return take(tensor, where.dim, self.spans(streams, [self.index]))
+        return take(
+            tensor, where.dim, self.spans(streams, [self.index]) if where.positions else self.own_spans(streams)
+        )
 
     def gather(self, shard: Tensor, stream: str) -> Tensor:
         if not self.active:
             return shard
         mesh, sizes = self._mesh, self.sizes((stream,))
-        self.check_shard(shard, sizes, f"The gathered {stream} tensor")
-        return self.slab.join(mesh.ulysses.concatenate(shard, 1, sizes[self.slab.number]), list(map(sum, sizes)))
+        self.check_shard(shard, len(self.own_spans([stream])[0]), f"The gathered {stream} tensor")
+        if self.pieces > 1:
+            pieces = shares(sizes[self.slab.number][mesh.ulysses.index], self.pieces)
+            shard = mesh.tp.concatenate(shard, 1, [len(piece) for piece in pieces])
+        return self.slab.join(
+            mesh.ulysses.concatenate(shard, 1, sizes[self.slab.number]), [sum(slab) for slab in sizes]
+        )
 
-    def check_shard(self, shard: Tensor, sizes: list[list[int]], label: str) -> None:
-        if shard.shape[1] != (expected := sizes[self.slab.number][self._mesh.ulysses.index]):
+    def check_shard(self, shard: Tensor, expected: int, label: str) -> None:
+        if shard.shape[1] != expected:
             raise PlanError(
                 f"{label} has the shape {tuple(shard.shape)}, where this rank's shard has {expected} tokens. "
                 "The family's description misses a tensor that carries tokens."
             )
+
+
+def _piece(span: range, piece: int, pieces: int) -> range:
+    share = shares(len(span), pieces)[piece]
+    return range(span.start + share.start, span.start + share.stop)
+
+
+def _sizes(lengths: tuple[int, ...], shards: int, slabs: int) -> list[list[int]]:
+    by_stream = [shares(length, shards) for length in lengths]
+    return [[sum(len(stream[shard]) for stream in by_stream) for shard in slab] for slab in shares(shards, slabs)]
+
+
+_known_sizes = lru_cache(maxsize=256)(_sizes)
 
 
 class TokenHooks:

@@ -15,24 +15,20 @@ from torch import Tensor
 from diffpace.engine.collectives import Axis, Pending
 from diffpace.engine.shares import shares
 from diffpace.engine.wire import decode, encode
-from diffpace.families.attention import Role
-
-Kernel = Callable[[Tensor, Tensor, Tensor, range], Tensor]
-"""Attention of queries, keys and values of [batch, tokens, heads, width], told which heads these are."""
+from diffpace.families.parallel import Exchange, Kernel, Role
 
 
-class UlyssesExchange:
+class UlyssesExchange(Exchange):
     def __init__(
         self, axis: Axis, tokens: list[int], kernel: Kernel, *, groups: int, overlap: bool, wire: str | None
     ) -> None:
+        super().__init__(kernel)
         self._axis = axis
         self._tokens = tokens
-        self._kernel = kernel
         self._most_groups = groups
-        self._overlap = overlap
+        self.hides = overlap
         self._wire = wire
         self._groups: list[list[range]] = []  # for each group, the heads of each rank
-        self._local: dict[Role, Tensor] = {}
         self._arriving: dict[tuple[int, Role], Pending] = {}
 
     def send(self, role: Role, tensor: Tensor) -> None:
@@ -57,20 +53,27 @@ class UlyssesExchange:
             output = self._kernel(query, key, value, heads[self._axis.index])
             returning.append(self._give_back(encode(output) if self._wire else output, heads))
 
+        returned: list[Tensor] = []
+
         def result() -> Tensor:
-            joined = torch.cat([piece for pieces in returning for piece in pieces()], dim=2)
-            return (decode(joined, dtype) if self._wire else joined).flatten(2)
+            if not returned:
+                joined = torch.cat([piece for pieces in returning for piece in pieces()], dim=2)
+                returned.append((decode(joined, dtype) if self._wire else joined).flatten(2))
+            return returned[0]
 
         return result
 
     def _scatter(self, tensor: Tensor, heads: list[range]) -> Pending:
         batch, tokens, _, width = tensor.shape
         send = [tokens * batch * len(each) * width for each in heads]
-        flat, by_token = tensor.new_empty(sum(send)), tensor.transpose(0, 1)
+        by_token = tensor.transpose(0, 1)
         if len(heads[0]) == len(heads[-1]):  # one copy serves all ranks
             pieces = by_token[:, :, heads[0].start : heads[-1].stop].unflatten(2, (len(heads), len(heads[0])))
-            flat.view(len(heads), tokens, batch, len(heads[0]), width).copy_(pieces.movedim(2, 0))
+            flat = pieces.movedim(2, 0).contiguous().view(-1)
+        elif torch.compiler.is_compiling():
+            flat = torch.cat([by_token[:, :, each.start : each.stop].flatten() for each in heads])
         else:
+            flat = tensor.new_empty(sum(send))
             for piece, each in zip(flat.split(send), heads, strict=True):
                 piece.view(tokens, batch, len(each), width).copy_(by_token[:, :, each.start : each.stop])
         own = len(heads[self._axis.index])
@@ -90,7 +93,7 @@ class UlyssesExchange:
 
     def _all_to_all(self, flat: Tensor, send: list[int], receive: list[int]) -> Pending:
         arrived = self._axis.all_to_all(flat, send, receive)
-        if not self._overlap:
+        if not self.hides:
             arrived()
         return arrived
 

@@ -4,71 +4,84 @@ Tensors are [batch, tokens, heads, width] and hold this rank's tokens and heads.
 them to an `Exchange`; which ranks they then visit is the engine's business.
 """
 
-from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from diffpace.families.parallel import Exchange, Parallel, Role, Tokens
 from diffpace.private.diffusers import BackendSelectable
 
-Role = Literal["q", "k", "v"]
 Rotate = Callable[[Tensor], Tensor]
 
 SEND_ORDER: tuple[Role, ...] = ("v", "q", "k")
 """Values are ready first, since they need no norm or rotation, and each tensor travels while the next is made."""
 
-
-class Exchange(Protocol):
-    """One attention over the tokens of all ranks."""
-
-    def send(self, role: Role, tensor: Tensor) -> None:
-        """Start a tensor on its way."""
-
-    def attend(self) -> Callable[[], Tensor]:
-        """Attend and start the result's return. Calling what this returns waits for [batch, tokens, channels]."""
-
-
-class Parallel(Protocol):
-    """The engine, as a processor sees it."""
-
-    def exchange(self, streams: tuple[str, ...], mask: Tensor | None, backend: Any, covered: bool = False) -> Exchange:
-        """Begin an attention over `streams`, joined in that order. With no streams, every rank has all the keys.
-
-        `mask` is the whole stock mask, broadcastable to [batch, heads, queries, keys]. `covered` says that the caller
-        has other work to do before and after `attend`, so the exchange need not hide behind attention itself.
-        """
-
-    def length(self, stream: str, shard: Tensor) -> int:
-        """The number of tokens that all ranks together have of a stream."""
-
-    def cut(self, tensor: Tensor, stream: str) -> Tensor:
-        """Open a stream with a whole [batch, tokens, channels] tensor, and return this rank's shard."""
-
-    def gather(self, shard: Tensor, stream: str) -> Tensor:
-        """The inverse of `cut`."""
+_ROLES: tuple[Role, ...] = ("q", "k", "v")
 
 
 class Processor(BackendSelectable):
     """The base of a family's processors. `__call__` takes the arguments of the stock processor that it replaces."""
 
-    def __init__(self, parallel: Parallel) -> None:
-        self.parallel = parallel
+    def __init__(self, parallel: Parallel | None = None) -> None:
+        """diffusers makes new processors from the classes of the old when it loads an IP-Adapter. They work alone."""
+        self.parallel = parallel or Parallel()
 
     def begin(self, streams: tuple[str, ...], mask: Tensor | None = None, *, covered: bool = False) -> Exchange:
         return self.parallel.exchange(streams, mask, self.backend, covered)
+
+    def projections(
+        self, attn: Any, tokens: Tokens, exchange: Exchange, *, added: bool = False
+    ) -> Callable[[Role], Tensor]:
+        """Queries, keys and values, as [batch, tokens, channels]: in one product, unless each can hide another."""
+        layers = [getattr(attn, f"add_{role}_proj" if added else f"to_{role}") for role in _ROLES]
+        if exchange.hides and len(tokens.parts) == 1:
+            return lambda role: layers[_ROLES.index(role)](tokens.part(0))
+        outputs = tokens.start(self.side_by_side(layers))
+        return lambda role: outputs.whole()[_ROLES.index(role)]
+
+    def side_by_side(self, layers: Sequence[nn.Module]) -> Callable[[Tensor], Sequence[Tensor]]:
+        """The outputs of equally wide layers for one input."""
+        if (fused := self.parallel.fused(layers)) is None:
+            return lambda tokens: [layer(tokens) for layer in layers]
+        return lambda tokens: F.linear(tokens, *fused).tensor_split(len(layers), dim=-1)
+
+    def send_all(self, attn: Any, tokens: Tokens, exchange: Exchange, rotate: Rotate | None = None) -> None:
+        """For self-attention with one set of projections."""
+        projected = self.projections(attn, tokens, exchange)
+        for role in SEND_ORDER:
+            heads = as_heads(attn, role, projected(role))
+            exchange.send(role, rotate(heads) if rotate and role != "v" else heads)
 
     def joint(
         self, attn: Any, image: Tensor, text: Tensor, mask: Tensor | None, rotate: Rotate | None
     ) -> tuple[Tensor, Tensor]:
         """Attention over text and image together, each with projections of its own. Returns (image, text)."""
         exchange = self.begin(("text", "image"), mask)
+        texts, images = self.parallel.spread(text, ("text",)), self.parallel.spread(image, ("image",))
+        of_text = self.projections(attn, texts, exchange, added=True)
+        of_image = self.projections(attn, images, exchange)
         for role in SEND_ORDER:
-            joined = torch.cat([project(attn, role, text, added=True), project(attn, role, image)], dim=1)
+            joined = torch.cat(
+                [as_heads(attn, role, of_text(role), added=True), as_heads(attn, role, of_image(role))], 1
+            )
             exchange.send(role, rotate(joined) if rotate and role != "v" else joined)
-        text, image = exchange.attend()().split([text.shape[1], image.shape[1]], dim=1)
+        text, image = exchange.attend()().tensor_split([texts.length], dim=1)
+        summed = images.project(attn.to_out[0], image)
         to_add_out = getattr(attn, "to_add_out", None)  # a model's last block may drop the text
-        return attn.to_out[0](image), text if to_add_out is None else to_add_out(text)
+        text = text if to_add_out is None else texts.project(to_add_out, text)()
+        return summed(), text
+
+    def rotation(self, tables: tuple[Tensor, Tensor] | None) -> Rotate | None:
+        """The rotary embedding for cosine and sine tables that hold each angle twice in a row."""
+        if tables is None:
+            return None
+        if torch.compiler.is_compiling():
+            return partial(_rotate_in_reals, *_halves(*tables))
+        return rotation(self.parallel.once("turns", lambda cos, sin: torch.complex(*_halves(cos, sin)), *tables))
 
 
 def split_heads(attn: Any, projected: Tensor) -> Tensor:
@@ -76,14 +89,15 @@ def split_heads(attn: Any, projected: Tensor) -> Tensor:
     return projected.unflatten(-1, (projected.shape[-1] // width, width))
 
 
-def norm_heads(norm: nn.Module | None, tensor: Tensor) -> Tensor:
-    return tensor if norm is None else norm(tensor)
+def as_heads(attn: Any, role: Role, projected: Tensor, *, added: bool = False) -> Tensor:
+    """Normalised head by head, where the module does so."""
+    norm, heads = getattr(attn, f"norm_added_{role}" if added else f"norm_{role}", None), split_heads(attn, projected)
+    return heads if norm is None else norm(heads)
 
 
 def project(attn: Any, role: Role, tokens: Tensor, *, added: bool = False) -> Tensor:
     """Queries, keys or values, normalised head by head where the module does so."""
-    linear, norm = (f"add_{role}_proj", f"norm_added_{role}") if added else (f"to_{role}", f"norm_{role}")
-    return norm_heads(getattr(attn, norm, None), split_heads(attn, getattr(attn, linear)(tokens)))
+    return as_heads(attn, role, getattr(attn, f"add_{role}_proj" if added else f"to_{role}")(tokens), added=added)
 
 
 def rotation(turns: Tensor) -> Rotate:
@@ -98,9 +112,16 @@ def rotation(turns: Tensor) -> Rotate:
     return rotate
 
 
-def rotation_from_tables(tables: tuple[Tensor, Tensor] | None) -> Rotate | None:
-    """The same, for cosine and sine tables that hold each angle twice in a row."""
-    if tables is None:
-        return None
-    cos, sin = (table.flatten(0, -2)[:, ::2].float() for table in tables)
-    return rotation(torch.complex(cos, sin))
+def rotation_from_turns(*turns: Tensor) -> Rotate:
+    """For streams that each have their complex turns. The compiler fuses real products only."""
+    return partial(_rotate_in_reals, *torch.cat([torch.view_as_real(each) for each in turns]).unbind(-1))
+
+
+def _halves(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return cos.flatten(0, -2)[:, ::2].float(), sin.flatten(0, -2)[:, ::2].float()
+
+
+def _rotate_in_reals(cos: Tensor, sin: Tensor, tensor: Tensor) -> Tensor:
+    real, imaginary = tensor.float().unflatten(-1, (tensor.shape[-1] // 2, 2)).unbind(-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], -1).flatten(-2).to(tensor.dtype)

@@ -12,8 +12,20 @@ from torch import nn
 
 if TYPE_CHECKING:
     from diffpace.families.attention import Processor
+    from diffpace.families.parallel import Parallel
 
 Part = Literal["heads", "mlp"]
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """A `forward` for blocks of a stock class that does the same in fewer operators, or in an order that hides more.
+
+    It may leave a call to ``block.stock_forward``.
+    """
+
+    stock: type[nn.Module]
+    forward: Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -26,8 +38,9 @@ class Blocks:
     _: KW_ONLY
     inputs: tuple[str, ...] = ()
     """The arguments that bring those streams, if not `encoder_hidden_states` and `hidden_states`."""
-    tuned: Callable[..., Any] | None = None
-    """A `forward` that orders the block's work so that exchanges hide behind it."""
+    condition: str | None = None
+    """The keyword argument from which all their `Modulation` layers take the same input, so that they can be fused."""
+    tuned: Tuned | None = None
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -61,6 +74,8 @@ class Cut:
     """With this many dimensions the tensor has no tokens, and stays whole."""
     opens: bool = False
     """The stream takes a new length here, as at each level of a UNet."""
+    positions: bool = False
+    """Only attention reads it, as it does a rotary table, so tensor parallelism does not cut it further."""
     optional: bool = False
     """Some models of the family lack the module."""
 
@@ -108,6 +123,23 @@ class NormAcrossHeads:
 Weights = Columns | Rows | Modulation | NormAcrossHeads
 
 
+@dataclass(frozen=True)
+class Mlp:
+    """Modules that run their layers in turn on one stream's tokens, from a `Columns` layer to a `Rows` layer."""
+
+    module: str
+    stream: str
+
+
+@dataclass(frozen=True)
+class Constant:
+    """Modules whose inputs rarely change between steps. Their outputs are kept until they do. May match nothing."""
+
+    module: str
+    arguments: tuple[str, ...] | None = None
+    """Where the model makes the input anew at each step: the model's arguments that decide it, beside its shape."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Strips:
     """How `patch` cuts a convolutional model into horizontal strips."""
@@ -143,6 +175,11 @@ class Family:
     attention: tuple[Attention, ...] = ()
     tokens: tuple[Cut | Gather, ...] = ()
     weights: tuple[Weights, ...] = ()
+    mlps: tuple[Mlp, ...] = ()
+    """With these, and processors that `spread` their tokens, tensor parallelism hides its sums."""
+    constants: tuple[Constant, ...] = ()
+    shorten: "Callable[[Parallel, dict[str, Any]], dict[str, Any]] | None" = None
+    """From a call's arguments, replacements that leave out tokens which nothing attends to."""
     unbatched: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """Arguments whose first axis is not the batch, each with the numbers of dimensions for which that holds."""
     batched_lists: tuple[str, ...] = ()

@@ -6,25 +6,30 @@ from typing import Any
 
 import diffusers
 import torch
-from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
+from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxSingleTransformerBlock
 from torch import Tensor
 
 from diffpace.families import components
-from diffpace.families.attention import SEND_ORDER, Exchange, Processor, project, rotation_from_tables
+from diffpace.families.attention import Processor
 from diffpace.families.description import (
     Attention,
     Blocks,
     Columns,
+    Constant,
     Cut,
     Family,
     Gather,
+    Mlp,
     Modulation,
     Preset,
     Rows,
+    Tuned,
     attention_weights,
     feed_forward_weights,
 )
 from diffpace.families.linear import project_joined
+from diffpace.families.parallel import Exchange, Tokens
+from diffpace.private.torch import has_hooks
 
 STREAMS = ("text", "image")
 Rotary = tuple[Tensor, Tensor] | None
@@ -44,18 +49,12 @@ class FluxProcessor(Processor):
         attention_mask: Tensor | None = None,
         image_rotary_emb: Rotary = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        if encoder_hidden_states is None:
-            return self.send_joined(attn, hidden_states, attention_mask, image_rotary_emb, covered=False).attend()()
-        mask, rotate = broadcastable(attention_mask, hidden_states), rotation_from_tables(image_rotary_emb)
-        return self.joint(attn, hidden_states, encoder_hidden_states, mask, rotate)
-
-    def send_joined(self, attn: Any, tokens: Tensor, mask: Tensor | None, rotary: Rotary, covered: bool) -> Exchange:
-        exchange = self.begin(STREAMS, broadcastable(mask, tokens), covered=covered)
-        rotate = rotation_from_tables(rotary)
-        for role in SEND_ORDER:
-            heads = project(attn, role, tokens)
-            exchange.send(role, rotate(heads) if rotate and role != "v" else heads)
-        return exchange
+        mask, rotate = broadcastable(attention_mask, hidden_states), self.rotation(image_rotary_emb)
+        if encoder_hidden_states is not None:
+            return self.joint(attn, hidden_states, encoder_hidden_states, mask, rotate)
+        exchange = self.begin(STREAMS, mask)
+        self.send_all(attn, Tokens(hidden_states), exchange, rotate)
+        return exchange.attend()()
 
 
 def single_block(
@@ -67,16 +66,38 @@ def single_block(
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The MLP does not depend on attention, so its two products hide the exchanges in and out."""
-    tokens = torch.cat([encoder_hidden_states, hidden_states], dim=1)
-    normed, gate = block.norm(tokens, emb=temb)
-    mask = (joint_attention_kwargs or {}).get("attention_mask")
-    exchange = block.attn.processor.send_joined(block.attn, normed, mask, image_rotary_emb, covered=True)
-    mlp = block.act_mlp(block.proj_mlp(normed))
-    tokens = torch.addcmul(tokens, gate[:, None], project_joined(block.proj_out, exchange.attend(), mlp))
-    if tokens.dtype == torch.float16:
-        tokens = tokens.clip(-65504, 65504)
+    attn, processor = block.attn, block.attn.processor
+    if type(processor) is not FluxProcessor or (has_hooks(attn) and not processor.parallel.spreads):
+        return block.stock_forward(hidden_states, encoder_hidden_states, temb, image_rotary_emb, joint_attention_kwargs)
+    joined = rejoined(encoder_hidden_states, hidden_states)
+    normed, gate = block.norm(joined, emb=temb)
+    mask = broadcastable((joint_attention_kwargs or {}).get("attention_mask"), joined)
+    exchange, tokens = processor.begin(STREAMS, mask, covered=True), processor.parallel.spread(normed, STREAMS)
+    mlp = tokens.start(lambda part: block.act_mlp(block.proj_mlp(part)))
+    processor.send_all(attn, tokens, exchange, processor.rotation(image_rotary_emb))
+    joined = torch.addcmul(joined, gate[:, None], attend_beside_mlp(block.proj_out, tokens, exchange, mlp.finish()))
+    if joined.dtype == torch.float16:
+        joined = joined.clip(-65504, 65504)
     text = encoder_hidden_states.shape[1]
-    return tokens[:, :text], tokens[:, text:]
+    return joined[:, :text], joined[:, text:]
+
+
+def attend_beside_mlp(layer: Any, tokens: Tokens, exchange: Exchange, mlp: list[Tensor]) -> Tensor:
+    """The output of a layer that takes attention's result and, for each part of the tokens, the MLP's."""
+    attended = exchange.attend()
+    return tokens.sum(lambda index: project_joined(layer, lambda: tokens.pick(attended(), index), mlp[index]))()
+
+
+def rejoined(text: Tensor, image: Tensor) -> Tensor:
+    """The streams side by side: without a copy where they still lie so, as the block before left them."""
+    if (
+        not torch.compiler.is_compiling()
+        and text.untyped_storage() is image.untyped_storage()
+        and text.stride() == image.stride()
+        and text.storage_offset() + text.shape[1] * text.stride(1) == image.storage_offset()
+    ):
+        return text.as_strided((len(text), text.shape[1] + image.shape[1], text.shape[2]), text.stride())
+    return torch.cat([text, image], dim=1)
 
 
 def build(*, tiny: bool) -> Any:
@@ -103,17 +124,23 @@ def build(*, tiny: bool) -> Any:
 INPUTS = (
     Cut("", "image", argument="hidden_states"),
     Cut("", "text", argument="encoder_hidden_states"),
-    Cut("", "image", argument="img_ids", dim=-2, ndim=(2, 3)),
-    Cut("", "text", argument="txt_ids", dim=-2, ndim=(2, 3)),
+    Cut("", "image", argument="img_ids", dim=-2, ndim=(2, 3), positions=True),
+    Cut("", "text", argument="txt_ids", dim=-2, ndim=(2, 3), positions=True),
 )
+MLPS = Mlp("transformer_blocks.*.ff", "image"), Mlp("transformer_blocks.*.ff_context", "text")
 UNBATCHED = {"img_ids": (2, 3), "txt_ids": (2, 3), "attention_mask": (1, 3)}
 
 FLUX = Family(
     name="FLUX.1",
     model=diffusers.FluxTransformer2DModel,
     blocks=(
-        Blocks("transformer_blocks.*", STREAMS),
-        Blocks("single_transformer_blocks.*", STREAMS, tuned=single_block),
+        Blocks("transformer_blocks.*", STREAMS, condition="temb"),
+        Blocks(
+            "single_transformer_blocks.*",
+            STREAMS,
+            condition="temb",
+            tuned=Tuned(FluxSingleTransformerBlock, single_block),
+        ),
     ),
     attention=(Attention("*transformer_blocks.*.attn", FluxProcessor, (FluxAttnProcessor,)),),
     tokens=(
@@ -128,6 +155,11 @@ FLUX = Family(
         Columns("single_transformer_blocks.*.proj_mlp"),
         Rows("single_transformer_blocks.*.proj_out", ("heads", "mlp")),
         Modulation("*transformer_blocks.*.norm*.linear"),
+    ),
+    mlps=MLPS,
+    constants=(
+        Constant("{context_embedder,time_text_embed.text_embedder,input_hint_block}"),
+        Constant("pos_embed", ("txt_ids", "img_ids")),
     ),
     unbatched=UNBATCHED,
     patch=lambda config: 2,  # the pipeline packs 2x2 latents into a token
@@ -146,7 +178,7 @@ FLUX_CONTROLNET = replace(
         Cut("x_embedder", "image"),
         Cut("controlnet_x_embedder", "image"),
         Cut("transformer_blocks.0", "text", argument="encoder_hidden_states"),
-        Cut("*transformer_blocks.*", STREAMS, argument="image_rotary_emb", dim=0, ndim=(2,)),
+        Cut("*transformer_blocks.*", STREAMS, argument="image_rotary_emb", dim=0, ndim=(2,), positions=True),
         Gather("controlnet*_blocks.*", "image"),
     ),
     chained=False,

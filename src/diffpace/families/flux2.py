@@ -1,5 +1,6 @@
 """FLUX.2: FLUX.1's two kinds of block with SwiGLU, shared modulation, and one input projection in a single block."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,11 +9,12 @@ from diffusers.models.transformers.transformer_flux2 import Flux2AttnProcessor, 
 from torch import Tensor
 
 from diffpace.families import components
-from diffpace.families.attention import SEND_ORDER, Processor, norm_heads, rotation_from_tables, split_heads
+from diffpace.families.attention import SEND_ORDER, Processor, as_heads
 from diffpace.families.description import (
     Attention,
     Blocks,
     Columns,
+    Constant,
     Family,
     Gather,
     Modulation,
@@ -20,8 +22,17 @@ from diffpace.families.description import (
     Rows,
     attention_weights,
 )
-from diffpace.families.flux import INPUTS, STREAMS, UNBATCHED, FluxProcessor, Rotary, broadcastable
-from diffpace.families.linear import outputs_on_demand, project_joined
+from diffpace.families.flux import (
+    INPUTS,
+    MLPS,
+    STREAMS,
+    UNBATCHED,
+    FluxProcessor,
+    Rotary,
+    attend_beside_mlp,
+    broadcastable,
+)
+from diffpace.families.linear import outputs_on_demand
 
 
 class Flux2SingleProcessor(Processor):
@@ -31,17 +42,24 @@ class Flux2SingleProcessor(Processor):
         self, attn: Any, hidden_states: Tensor, attention_mask: Tensor | None = None, image_rotary_emb: Rotary = None
     ) -> Tensor:
         exchange = self.begin(STREAMS, broadcastable(attention_mask, hidden_states), covered=True)
-        rotate = rotation_from_tables(image_rotary_emb)
+        rotate, tokens = self.rotation(image_rotary_emb), self.parallel.spread(hidden_states, STREAMS)
         # With a heads' channels and m of the MLP's on this rank, the layer in is 3a + 2m wide and the layer out a + m.
-        width = attn.to_qkv_mlp_proj.out_features - 2 * attn.to_out.in_features
-        outputs = outputs_on_demand(attn.to_qkv_mlp_proj, hidden_states)
+        layer = attn.to_qkv_mlp_proj
+        width = layer.out_features - 2 * attn.to_out.in_features
+        if exchange.hides and len(tokens.parts) == 1:
+            outputs: list[Callable[[slice], Tensor]] = [outputs_on_demand(layer, hidden_states)]
+        else:
+            outputs = [partial(_columns, whole) for whole in tokens.start(layer).finish()]
         for role in SEND_ORDER:
             start = "qkv".index(role) * width
-            heads = split_heads(attn, outputs(slice(start, start + width)))
-            heads = norm_heads(getattr(attn, f"norm_{role}", None), heads)
+            heads = as_heads(attn, role, tokens.merge([part(slice(start, start + width)) for part in outputs]))
             exchange.send(role, rotate(heads) if rotate and role != "v" else heads)
-        mlp = attn.mlp_act_fn(outputs(slice(3 * width, None)))
-        return project_joined(attn.to_out, exchange.attend(), mlp)
+        mlp = [attn.mlp_act_fn(part(slice(3 * width, None))) for part in outputs]
+        return attend_beside_mlp(attn.to_out, tokens, exchange, mlp)
+
+
+def _columns(whole: Tensor, span: slice) -> Tensor:
+    return whole[..., span]
 
 
 def build(*, tiny: bool) -> Any:
@@ -77,6 +95,8 @@ FLUX2 = Family(
         Rows("single_transformer_blocks.*.attn.to_out", ("heads", "mlp")),
         Modulation("*_stream_modulation*.linear"),
     ),
+    mlps=MLPS,
+    constants=(Constant("{context_embedder,pos_embed}"),),
     unbatched=UNBATCHED,
     unsupported=("kv_cache", "kv_cache_mode"),
     patch=lambda config: 2,

@@ -1,6 +1,7 @@
 """Products with a part of a linear layer, which let a block put work between the start and the end of an exchange."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,16 +13,19 @@ from diffpace.private.torch import has_hooks
 class LinearShare(nn.Linear):
     """A rank's share of a linear layer. `finish` turns the local product into the layer's output."""
 
-    finish: Callable[[Tensor], Tensor]
+    is_plain = True
+
+    def finish(self, product: Tensor) -> Tensor:
+        return product
 
     def forward(self, input: Tensor) -> Tensor:
         return self.finish(F.linear(input, self.weight, self.bias))
 
 
-def is_plain(layer: nn.Module) -> bool:
+def is_plain(layer: Any) -> bool:
     """Whether the layer is just its weight: no adapter, quantization or hook that a product by hand would miss."""
     return (
-        type(layer) in (nn.Linear, LinearShare)
+        (type(layer) is nn.Linear or (isinstance(layer, LinearShare) and layer.is_plain))
         and type(layer.weight) in (nn.Parameter, Tensor)
         and not has_hooks(layer)
     )

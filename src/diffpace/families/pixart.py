@@ -4,19 +4,41 @@ from functools import partial
 from typing import Any
 
 import diffusers
+from torch import Tensor
 
 from diffpace.families import components
 from diffpace.families.description import (
     Attention,
     Blocks,
+    Constant,
     Cut,
     Family,
     Gather,
+    Mlp,
     Preset,
     attention_weights,
     feed_forward_weights,
 )
+from diffpace.families.parallel import Parallel
 from diffpace.families.unet import STOCK, BasicProcessor
+
+
+def without_padding(parallel: Parallel, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A prompt is padded to 120 or 300 tokens, whose scores are then lowered by 10,000."""
+    text, mask = arguments.get("encoder_hidden_states"), arguments.get("encoder_attention_mask")
+    if text is None or mask is None or mask.shape != text.shape[:2] or mask.is_meta or mask.is_inference():
+        return {}
+    length, is_full = parallel.once("padding", _used_tokens, mask)
+    return {"encoder_hidden_states": text[:, :length], "encoder_attention_mask": None if is_full else mask[:, :length]}
+
+
+def _used_tokens(mask: Tensor) -> tuple[int, bool]:
+    """How many leading tokens matter, and whether none of those is masked. Waits for the device."""
+    mask = mask.cpu()
+    if not (mask == 1).any(1).all():  # a prompt with no token attends to all its padding
+        return mask.shape[1], False
+    length = int(mask.any(0).nonzero().max()) + 1
+    return length, bool((mask[:, :length] == 1).all())
 
 
 def build(*, sigma: bool, tiny: bool) -> Any:
@@ -43,6 +65,9 @@ PIXART = Family(
     attention=(Attention("transformer_blocks.*.attn*", BasicProcessor, STOCK),),
     tokens=(Cut("pos_embed", "image"), Gather("proj_out", "image")),
     weights=(*attention_weights("transformer_blocks.*.attn*"), *feed_forward_weights("transformer_blocks.*.ff")),
+    mlps=(Mlp("transformer_blocks.*.ff", "image"),),
+    constants=(Constant("caption_projection"),),
+    shorten=without_padding,
     patch=lambda config: config.patch_size,
     presets={
         "pixart-xl": Preset(partial(build, sigma=False, tiny=False), {"clean_caption": False}),

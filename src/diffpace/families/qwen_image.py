@@ -10,13 +10,15 @@ from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStream
 from torch import Tensor
 
 from diffpace.families import components
-from diffpace.families.attention import Processor, rotation
+from diffpace.families.attention import Processor, rotation, rotation_from_turns
 from diffpace.families.description import (
     Attention,
     Blocks,
+    Constant,
     Cut,
     Family,
     Gather,
+    Mlp,
     Modulation,
     Preset,
     attention_weights,
@@ -39,8 +41,13 @@ class QwenImageProcessor(Processor):
         mask = None
         if encoder_hidden_states_mask is not None:
             image_tokens = self.parallel.length("image", hidden_states)
-            mask = F.pad(encoder_hidden_states_mask, (0, image_tokens), value=True)[:, None, None]
-        rotate = None if image_rotary_emb is None else rotation(torch.cat(image_rotary_emb[::-1]))
+            pad = partial(F.pad, pad=(0, image_tokens), value=True)
+            mask = self.parallel.once(("mask", image_tokens), pad, encoder_hidden_states_mask)[:, None, None]
+        rotate = None
+        if image_rotary_emb is not None and torch.compiler.is_compiling():
+            rotate = rotation_from_turns(*image_rotary_emb[::-1])
+        elif image_rotary_emb is not None:
+            rotate = rotation(self.parallel.once("turns", lambda *turns: torch.cat(turns), *image_rotary_emb[::-1]))
         return self.joint(attn, hidden_states, encoder_hidden_states, mask, rotate)
 
 
@@ -61,13 +68,13 @@ def build(*, tiny: bool) -> Any:
 QWEN_IMAGE = Family(
     name="Qwen-Image",
     model=diffusers.QwenImageTransformer2DModel,
-    blocks=(Blocks("transformer_blocks.*", ("text", "image")),),
+    blocks=(Blocks("transformer_blocks.*", ("text", "image"), condition="temb"),),
     attention=(Attention("transformer_blocks.*.attn", QwenImageProcessor, (QwenDoubleStreamAttnProcessor2_0,)),),
     tokens=(
         Cut("", "image", argument="hidden_states"),
         Cut("", "image", argument="controlnet_block_samples"),
-        Cut("pos_embed", "image", item=0, dim=0, ndim=(2,)),
-        Cut("pos_embed", "text", item=1, dim=0, ndim=(2,)),
+        Cut("pos_embed", "image", item=0, dim=0, ndim=(2,), positions=True),
+        Cut("pos_embed", "text", item=1, dim=0, ndim=(2,), positions=True),
         # The rotary tables and the mask are sized by the whole text, so it is cut only now.
         Cut("transformer_blocks.0", "text", argument="encoder_hidden_states"),
         Cut("transformer_blocks.*", "image", argument="modulate_index", ndim=(2,)),
@@ -78,6 +85,8 @@ QWEN_IMAGE = Family(
         *feed_forward_weights("transformer_blocks.*.{img,txt}_mlp"),
         Modulation("transformer_blocks.*.{img,txt}_mod.1"),
     ),
+    mlps=(Mlp("transformer_blocks.*.img_mlp", "image"), Mlp("transformer_blocks.*.txt_mlp", "text")),
+    constants=(Constant("{txt_norm,txt_in,pos_embed}"),),
     batched_lists=("img_shapes",),
     patch=lambda config: config.patch_size,
     presets={

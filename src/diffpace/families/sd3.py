@@ -9,13 +9,15 @@ from diffusers.models.attention_processor import FusedJointAttnProcessor2_0, Joi
 from torch import Tensor
 
 from diffpace.families import components
-from diffpace.families.attention import SEND_ORDER, Processor, project
+from diffpace.families.attention import Processor
 from diffpace.families.description import (
     Attention,
     Blocks,
+    Constant,
     Cut,
     Family,
     Gather,
+    Mlp,
     Modulation,
     Preset,
     attention_weights,
@@ -30,10 +32,9 @@ class SD3Processor(Processor):
         # The stock processor ignores a mask too.
         if encoder_hidden_states is not None:
             return self.joint(attn, hidden_states, encoder_hidden_states, None, None)
-        exchange = self.begin(("image",))
-        for role in SEND_ORDER:
-            exchange.send(role, project(attn, role, hidden_states))
-        return attn.to_out[0](exchange.attend()())
+        exchange, tokens = self.begin(("image",)), self.parallel.spread(hidden_states, ("image",))
+        self.send_all(attn, tokens, exchange)
+        return tokens.project(attn.to_out[0], exchange.attend()())()
 
 
 def build(*, tiny: bool, layers: int, heads: int, **more: Any) -> Any:
@@ -66,7 +67,7 @@ TINY_CALL = components.tiny_call(max_sequence_length=64)
 SD3 = Family(
     name="SD3 and 3.5",
     model=diffusers.SD3Transformer2DModel,
-    blocks=(Blocks("transformer_blocks.*", ("text", "image")),),
+    blocks=(Blocks("transformer_blocks.*", ("text", "image"), condition="temb"),),
     attention=(
         Attention("transformer_blocks.*.attn*", SD3Processor, (JointAttnProcessor2_0, FusedJointAttnProcessor2_0)),
     ),
@@ -81,6 +82,8 @@ SD3 = Family(
         *feed_forward_weights("transformer_blocks.*.ff*"),
         Modulation("transformer_blocks.*.norm1*.linear"),
     ),
+    mlps=(Mlp("transformer_blocks.*.ff", "image"), Mlp("transformer_blocks.*.ff_context", "text")),
+    constants=(Constant("{context_embedder,time_text_embed.text_embedder,pos_embed_input}"),),
     patch=lambda config: config.patch_size,
     largest_latent=lambda config: config.pos_embed_max_size and config.pos_embed_max_size * config.patch_size,
     presets={

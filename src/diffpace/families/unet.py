@@ -13,6 +13,7 @@ from diffpace.families.attention import SEND_ORDER, Processor, project
 from diffpace.families.description import (
     Attention,
     Blocks,
+    Constant,
     Cut,
     Family,
     Gather,
@@ -45,23 +46,35 @@ class BasicProcessor(Processor):
             tokens = attn.group_norm(tokens.transpose(1, 2)).transpose(1, 2)
         if is_map:
             tokens = self.parallel.cut(tokens, "image")
-        out = attn.to_out[0](self.attend(attn, tokens, encoder_hidden_states, attention_mask))
+        out = self.attend(attn, tokens, encoder_hidden_states, attention_mask)
         if is_map:
             out = self.parallel.gather(out, "image").transpose(1, 2).reshape(hidden_states.shape)
         if attn.residual_connection:
             out = out + hidden_states
         return out if attn.rescale_output_factor == 1 else out / attn.rescale_output_factor
 
-    def attend(self, attn: Any, tokens: Tensor, text: Tensor | None, mask: Tensor | None) -> Tensor:
-        if text is not None and attn.norm_cross:
-            text = attn.norm_encoder_hidden_states(text)
+    def attend(self, attn: Any, shard: Tensor, text: Tensor | None, mask: Tensor | None) -> Tensor:
         if mask is not None:
-            keys = self.parallel.length("image", tokens) if text is None else text.shape[1]
-            mask = attn.prepare_attention_mask(mask, keys, len(tokens)).unflatten(0, (len(tokens), attn.heads))
-        exchange = self.begin(("image",) if text is None else (), mask)
-        for role in SEND_ORDER:
-            exchange.send(role, project(attn, role, tokens if role == "q" or text is None else text))
-        return exchange.attend()()
+            keys = self.parallel.length("image", shard) if text is None else text.shape[1]
+            if mask.ndim == 3 and (len(mask), mask.shape[2]) == (len(shard), keys):
+                mask = mask[:, None]  # stock copies it for each head
+            else:
+                mask = attn.prepare_attention_mask(mask, keys, len(shard)).unflatten(0, (len(shard), attn.heads))
+        exchange, tokens = self.begin(("image",) if text is None else (), mask), self.parallel.spread(shard, ("image",))
+        if text is None:
+            self.send_all(attn, tokens, exchange)
+        else:
+            query = tokens.start(lambda part: [project(attn, "q", part)])
+            layers = [each for each in (attn.to_k, attn.to_v, attn.norm_k, attn.norm_cross) if each is not None]
+            key, value = self.parallel.once(attn, partial(_keys_and_values, attn), text, layers=layers)
+            for role, tensor in zip(SEND_ORDER, (value, query.whole()[0], key), strict=True):
+                exchange.send(role, tensor)
+        return tokens.project(attn.to_out[0], exchange.attend()())()
+
+
+def _keys_and_values(attn: Any, text: Tensor) -> tuple[Tensor, Tensor]:
+    text = attn.norm_encoder_hidden_states(text) if attn.norm_cross else text
+    return project(attn, "k", text), project(attn, "v", text)
 
 
 def _scheduler(**more: Any) -> Any:
@@ -175,6 +188,7 @@ UNET = Family(
         *attention_weights("**.transformer_blocks.*.attn*"),
         *feed_forward_weights("**.transformer_blocks.*.ff", gated=True),
     ),
+    constants=(Constant("controlnet_cond_embedding"),),
     unbatched={"ip_adapter_masks": (4,)},
     attention_only=True,
     strips=replace(STRIPS, residuals=_RESIDUALS),

@@ -8,13 +8,15 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from torch import Tensor
 
 from diffpace.families import components
-from diffpace.families.attention import Processor, rotation_from_tables, split_heads
+from diffpace.families.attention import SEND_ORDER, Processor, split_heads
 from diffpace.families.description import (
     Attention,
     Blocks,
+    Constant,
     Cut,
     Family,
     Gather,
+    Mlp,
     NormAcrossHeads,
     Preset,
     attention_weights,
@@ -34,23 +36,39 @@ class WanProcessor(Processor):
         attention_mask: Tensor | None = None,
         rotary_emb: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        source = hidden_states if encoder_hidden_states is None else encoder_hidden_states
+        tokens = self.parallel.spread(hidden_states, ("video",))
+        if encoder_hidden_states is None:
+            exchange, rotate = self.begin(("video",), attention_mask), self.rotation(rotary_emb)
+            projected = self.projections(attn, tokens, exchange)
+            for role in SEND_ORDER:
+                heads = split_heads(
+                    attn, projected(role) if role == "v" else getattr(attn, f"norm_{role}")(projected(role))
+                )
+                exchange.send(role, rotate(heads) if rotate and role != "v" else heads)
+            return tokens.project(attn.to_out[0], exchange.attend()())()
+
+        queries = tokens.start(lambda part: [attn.to_q(part)])
+        conditions = [(encoder_hidden_states, attention_mask, attn.to_k, attn.norm_k, attn.to_v)]
         if attn.add_k_proj is not None:
-            picture, source = source[:, :-TEXT_TOKENS], source[:, -TEXT_TOKENS:]
-        rotate = rotation_from_tables(rotary_emb) or (lambda tensor: tensor)
-        exchange = self.begin(("video",) if encoder_hidden_states is None else (), attention_mask)
-        exchange.send("v", split_heads(attn, attn.to_v(source)))
-        query = rotate(split_heads(attn, attn.norm_q(attn.to_q(hidden_states))))
-        exchange.send("q", query)
-        exchange.send("k", rotate(split_heads(attn, attn.norm_k(attn.to_k(source)))))
-        out = exchange.attend()()
-        if attn.add_k_proj is not None:
-            exchange = self.begin(())
-            exchange.send("v", split_heads(attn, attn.add_v_proj(picture)))
-            exchange.send("q", query)
-            exchange.send("k", split_heads(attn, attn.norm_added_k(attn.add_k_proj(picture))))
-            out = out + exchange.attend()()
-        return attn.to_out[0](out)
+            picture, text = encoder_hidden_states[:, :-TEXT_TOKENS], encoder_hidden_states[:, -TEXT_TOKENS:]
+            conditions = [
+                (text, *conditions[0][1:]),
+                (picture, None, attn.add_k_proj, attn.norm_added_k, attn.add_v_proj),
+            ]
+        query, outputs = split_heads(attn, attn.norm_q(queries.whole()[0])), []
+        for condition, mask, *layers in conditions:
+            key, value = self.parallel.once(
+                (attn, layers[0]), partial(_keys_and_values, attn, *layers), condition, layers=layers
+            )
+            exchange = self.begin((), mask)
+            for role, tensor in zip(SEND_ORDER, (value, query, key), strict=True):
+                exchange.send(role, tensor)
+            outputs.append(exchange.attend()())
+        return tokens.project(attn.to_out[0], sum(outputs[1:], outputs[0]))()
+
+
+def _keys_and_values(attn: Any, to_k: Any, norm: Any, to_v: Any, condition: Tensor) -> tuple[Tensor, Tensor]:
+    return split_heads(attn, norm(to_k(condition))), split_heads(attn, to_v(condition))
 
 
 def build(*, tiny: bool = False, **sizes: int) -> Any:
@@ -73,7 +91,7 @@ WAN = Family(
     attention=(Attention("blocks.*.attn*", WanProcessor, (WanAttnProcessor,)),),
     tokens=(
         Cut("", "video", argument="timestep", ndim=(2,), tokenless_ndim=(1,)),  # Wan 2.2 has one for each token
-        Cut("rope", "video", ndim=(4,)),
+        Cut("rope", "video", ndim=(4,), positions=True),
         Cut("blocks.0", "video", argument="hidden_states"),
         Gather("proj_out", "video"),
     ),
@@ -82,6 +100,8 @@ WAN = Family(
         NormAcrossHeads("blocks.*.attn*.norm_{q,k,added_k}"),
         *feed_forward_weights("blocks.*.ffn"),
     ),
+    mlps=(Mlp("blocks.*.ffn", "video"),),
+    constants=(Constant("condition_embedder.{text,image}_embedder"), Constant("rope", ())),
     patch=lambda config: config.patch_size[1],
     presets={
         "wan2.1-1.3b": Preset(partial(build, num_layers=30, num_attention_heads=12, ffn_dim=8960)),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry, dispatch_attention_fn
 from torch import Tensor
 
 
@@ -22,6 +22,17 @@ class BackendSelectable:
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, backend: Any) -> Tensor:
     """Attention on [batch, tokens, heads, width] with the kernel that the user chose in diffusers."""
     return dispatch_attention_fn(query, key, value, attn_mask=mask, backend=backend)
+
+
+def attention_and_lse(query: Tensor, key: Tensor, value: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    """The log-sum-exp is [batch, tokens, heads]. diffusers hands on each library's own layout."""
+    out, lse = dispatch_attention_fn(query, key, value, attention_kwargs={"return_lse": True}, backend=backend)
+    return out, lse if backend == "_flash_3" else lse.transpose(1, 2)
+
+
+def has_default_backend() -> bool:
+    """Whether no kernel is chosen by `attention_backend` or in the environment."""
+    return _AttentionBackendRegistry.get_active_backend()[0] == "native"
 
 
 def is_parallel(model: object) -> bool:

@@ -1,6 +1,7 @@
 """Private and version-dependent names of PyTorch."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 
 # Renamed in 2.13.
 all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+IN_WRITTEN_ORDER: dict[str, Any] = {"reorder_for_locality": False, "reorder_for_peak_memory": False}
+"""Options without which the compiler moves work out from between the start of an exchange and its wait."""
 
 
 def is_profiling() -> bool:
@@ -27,7 +31,14 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
 
 
-def attention_with_lse(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def allow_compilations(count: int) -> AbstractContextManager[Any]:
+    """Beyond its limit for one function, which is 8 by default, the compiler silently gives up."""
+    return torch._dynamo.config.patch(recompile_limit=count, accumulated_recompile_limit=count)
+
+
+def attention_with_lse(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, kernel: str | None = None
+) -> tuple[Tensor, Tensor]:
     """Fused attention on [batch, heads, tokens, width], with the natural-log log-sum-exp of each query's scores."""
     aten = torch.ops.aten
     if query.device.type == "cpu":
@@ -36,7 +47,10 @@ def attention_with_lse(query: Tensor, key: Tensor, value: Tensor, bias: Tensor |
     width, scale = query.shape[-1], query.shape[-1] ** -0.5
     if width % 8:  # the CUDA kernels need aligned rows; zeros change no score
         query, key, value = (F.pad(x, (0, -width % 8)) for x in (query, key, value))
-    if bias is None and query.is_cuda and _flash_accepts(query, key, value):
+    if bias is None and kernel == "cudnn":
+        out, lse = aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, scale=scale)[:2]
+        lse = lse.flatten(2)  # some versions add a last dimension of 1
+    elif bias is None and kernel != "efficient" and query.is_cuda and _flash_accepts(query, key, value):
         out, lse = aten._scaled_dot_product_flash_attention(query, key, value, scale=scale)[:2]
     else:
         if bias is not None:

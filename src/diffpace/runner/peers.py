@@ -30,8 +30,8 @@ def why_not(plan: Plan, *, on_gpu: bool) -> str | None:
     for key in ("dp", "cfg", "fsdp", "patch", "pp"):
         if getattr(plan, key) > 1:
             return f"{plan.engine} has no {key}."
-    if plan.quant or plan.quant_encoder or plan.wire:
-        return f"diffpace does not drive the quantization of {plan.engine}."
+    if plan.quant or plan.quant_encoder or plan.wire or plan.attention:
+        return f"diffpace does not drive the quantization or the attention kernels of {plan.engine}."
     if plan.engine == "diffusers" and plan.cache:
         return "diffusers has no DBCache."
     if plan.ring > 1 and not on_gpu:
@@ -56,6 +56,9 @@ def refusals(plan: Plan) -> Iterator[None]:
 
 def enable(target: Any, plan: Plan, device: torch.device, *, uneven: bool = False) -> None:
     """Put a pipeline or a bare denoiser under a peer's parallelism and cache."""
+    for model in parts_of(target).denoisers if plan.compile else ():
+        for block, _ in model.blocks().values():
+            block.compile(dynamic=False)
     if plan.devices == 1 and not plan.cache:
         return
     if device.type == "cpu" and plan.devices > 1:

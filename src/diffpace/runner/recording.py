@@ -79,7 +79,8 @@ class Recorder:
         if streams and shards.active:
             streams = tuple(stream for stream in streams if stream in call.lengths)  # a model may lack one
             shape = (sum(map(shards.length, streams)), *shape[1:])
-            spans, shard = shards.spans(streams, [shards.index]), shards.index
+            spans = shards.own_spans(streams)
+            shard = shards.index * shards.pieces + self._runtime.mesh.tp.index % shards.pieces
         pieces = self.pieces.setdefault(Place(generation.step, call.branch, module, name), {})
         for row, sample in zip(call.rows or range(len(tensor)), tensor, strict=False):
             pieces[row, shard] = sketch(sample, shape, spans)  # pp runs the model for each patch, and the last counts

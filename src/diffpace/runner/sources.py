@@ -222,7 +222,7 @@ def _read_call(folder: Path) -> dict[str, Any]:
         return {}
     try:
         return msgspec.convert(json.loads(file.read_bytes()), _Settings).call
-    except ValueError as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f'{file} must be JSON such as {{"call": {{"height": 64}}}}: {error}.') from error
 
 

@@ -1,5 +1,8 @@
 """One rank of one job."""
 
+import diffpace.runner.quiet  # noqa: F401
+
+# isort: split
 import multiprocessing
 import os
 import threading
@@ -13,7 +16,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from diffpace.errors import InputError, PlanError, PlanWarning
-from diffpace.runner import machine
+from diffpace.runner import machine, processor
 from diffpace.runner.channel import Channel, Failure
 from diffpace.runner.measuring import measure_job
 from diffpace.runner.rank import Rank
@@ -49,7 +52,12 @@ def _join(job: Job, channel: Channel) -> Rank:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False  # it rounds to 10 bits, and so differently under each plan
-    torch.set_num_threads(job.request.threads or max(machine.cores() // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
+    ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+    threads = job.request.threads or max(machine.cores() // ranks, 1)
+    if device.type == "cpu":
+        processor.settle_in(int(os.environ["LOCAL_RANK"]), ranks, threads)
+    else:
+        torch.set_num_threads(threads)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "cpu:gloo",
         store=dist.PrefixStore("group", channel.store),

@@ -1,0 +1,102 @@
+"""diffpace beside stock diffusers and its peers, on loopback and on a 1 Gbit/s link that stands in for PCIe.
+
+    python benchmarks/speed.py [flux] [wan] [flux-pipeline] [wan-pipeline] [--rounds 15] [--link both] [--compile]
+
+Every exact row's output is checked against stock's in every round. The slow link needs root and iproute2.
+"""
+
+import argparse
+import sys
+from functools import partial
+
+import cases
+import numpy as np
+from rounds import STOCK, again_on_the_slow_link, measure, median_seconds, ratio
+
+from diffpace import Plan
+
+PATCH = "patch=2,patch.warmup=1"
+OURS = ["ulysses=2", "ulysses=2,overlap=off", "ring=2", "tp=2", "tp=2,overlap=off"]
+PEERS = ["engine=diffusers,ulysses=2", "engine=cache-dit,ulysses=2,overlap=off", "engine=cache-dit,tp=2"]
+SPLIT = "encoder=split,vae=split"
+CASES = {
+    "flux": (
+        partial(cases.steps_of, cases.flux),
+        ["single", *OURS, PATCH, *PEERS, "engine=cache-dit,ulysses=2", "engine=diffusers,tp=2"],
+    ),
+    "wan": (partial(cases.steps_of, cases.wan), ["single", *OURS, *PEERS]),
+    "flux-pipeline": (
+        partial(cases.images_of, cases.flux_pipeline),
+        [
+            "ulysses=2",
+            "engine=diffusers,ulysses=2",
+            "engine=cache-dit,ulysses=2",
+            f"engine=cache-dit,ulysses=2,{SPLIT}",
+        ],
+    ),
+    "wan-pipeline": (
+        partial(cases.images_of, cases.wan_pipeline),
+        ["cfg=2", "engine=diffusers,ulysses=2", f"engine=cache-dit,ulysses=2,overlap=off,{SPLIT}"],
+    ),
+}
+
+
+def check(samples):
+    for row, own in samples.items():
+        for ours, stock in zip(own, samples[STOCK], strict=True):
+            error = np.linalg.norm(ours.output - stock.output) / np.linalg.norm(stock.output)
+            if Plan.parse(row).is_exact and not error < 1e-4:
+                sys.exit(f"{row} is {error:.1e} from stock.")
+
+
+def report(title, samples, *, is_slow, is_pipeline):
+    print(f"\n{title}: medians of {len(samples[STOCK])} rounds, with quartiles\n")
+    print("| Plan | Seconds | Speed-up over stock on one core |\n| --- | --- | --- |")
+    for row, own in samples.items():
+        print(f"| `{row}` | {median_seconds(own):.3f} | {ratio(samples[STOCK], own)} |")
+
+    def best(*, peer, tp=False):
+        plans = {row: Plan.parse(row) for row in samples if row != STOCK}
+        rows = [row for row, plan in plans.items() if (plan.engine != "diffpace") == peer and plan.is_exact]
+        return min((row for row in rows if not tp or plans[row].tp > 1), key=lambda row: median_seconds(samples[row]))
+
+    targets = [(best(peer=False), best(peer=True), 1.2 if is_pipeline else 1.15 if is_slow else 1.08)]
+    if is_slow and not is_pipeline:
+        targets.append((best(peer=False, tp=True), best(peer=True, tp=True), 1.2))
+        targets += [(PATCH, "ulysses=2,overlap=off", 1)] * (PATCH in samples)
+    elif not is_pipeline:
+        targets = [("single", STOCK, 1.08), (best(peer=False), STOCK, 1.95), *targets]
+    print("\n| Ours | Against | Ratio | Target |\n| --- | --- | --- | --- |")
+    for ours, theirs, target in targets:
+        print(f"| `{ours}` | `{theirs}` | {ratio(samples[theirs], samples[ours])} | {target}x |", flush=True)
+
+
+def compiled(case, plan):
+    """Stock is compiled as its peers are, a block at a time."""
+    return case(Plan.parse("engine=diffusers,compile" if plan.engine == "stock" else f"{plan},compile"))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--link", choices=("loopback", "slow", "both"), default="both")
+    parser.add_argument("--compile", action="store_true", help="compile the blocks of every row")
+    parser.add_argument("--is-slow", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"There is no case {unknown.pop()}.")
+    for name in options.cases or CASES if options.link != "slow" else ():
+        case, rows = CASES[name]
+        is_pipeline = name.endswith("pipeline")
+        case = partial(compiled, case) if options.compile else case
+        samples = measure(case, [STOCK, *rows], options.rounds, warm_up=1 if is_pipeline else 2)
+        check(samples)
+        title = f"{name}, {'1 Gbit/s' if options.is_slow else 'loopback'}{', compiled' * options.compile}"
+        report(title, samples, is_slow=options.is_slow, is_pipeline=is_pipeline)
+    if options.link != "loopback":
+        again_on_the_slow_link(*sys.argv[1:], "--link=loopback", "--is-slow")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Results that are kept from step to step for as long as their inputs are the same memory, not written to since.
+
+No value is compared, so the host never waits for the device.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from diffpace.engine.instances import leaves
+from diffpace.private.torch import has_hooks, identity_of
+
+_MOST_A_SITE = 8
+
+
+@dataclass
+class _Entry:
+    key: object
+    inputs: Sequence[Tensor]
+    """Held, so that no other tensor can take their addresses."""
+    output: Any
+    written: list[object]
+    is_used: bool = True
+
+
+class Once:
+    def __init__(self) -> None:
+        self._sites: dict[Hashable, list[_Entry]] = {}
+
+    def get(self, site: Hashable, compute: Callable[[], Any], inputs: Sequence[Tensor], more: object = None) -> Any:
+        key, entries = ([*map(identity_of, inputs)], more, _autocast()), self._sites.setdefault(site, [])
+        for entry in entries:
+            if entry.key == key and entry.written == _identities(entry.output):
+                entry.is_used = True
+                return entry.output
+        output = compute()
+        entries[:] = [*entries[1 - _MOST_A_SITE :], _Entry(key, inputs, output, _identities(output))]
+        return output
+
+    def drop_unused(self) -> None:
+        """At the end of each step, so that inputs which are new every time do not pile up."""
+        for entries in self._sites.values():
+            entries[:] = [entry for entry in entries if entry.is_used]
+            for entry in entries:
+                entry.is_used = False
+
+
+def weights_of(layers: Sequence[nn.Module], running: object) -> list[object] | None:
+    """What tells a change of the layers. None where they may change unseen, as under an adapter's scale or a hook.
+
+    The hooks of the `running` module, whose `forward` is being kept, still run.
+    """
+    found: list[object] = []
+    for layer in layers:
+        for module in layer.modules():
+            if hasattr(module, "base_layer") or (module is not running and has_hooks(module)):
+                return None
+        for weight in layer.parameters():
+            if type(weight) is not nn.Parameter:
+                return None
+            found.append(identity_of(weight))
+    return found
+
+
+def _identities(output: Any) -> list[object]:
+    return [identity_of(leaf) for leaf in leaves(output) if isinstance(leaf, Tensor)]
+
+
+def _autocast() -> list[object]:
+    return [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
