@@ -131,6 +131,10 @@ class Generation:
         self._in_step = False
         self._stage_mark, self._step_mark = ExitStack(), ExitStack()
 
+    @property
+    def calls_in_step(self) -> int:
+        return sum(self._calls_in_step.values())
+
     def enter_stage(self, stage: str) -> None:
         if stage == self.stage:
             return

@@ -5,13 +5,22 @@ from torch import Tensor, nn
 
 
 def group_moments(norm: nn.GroupNorm, maps: Tensor) -> Tensor:
-    """[variance or mean, batch, group], in fp32."""
-    groups = maps.unflatten(1, (norm.num_groups, -1)).float()
-    return torch.stack(torch.var_mean(groups, dim=tuple(range(2, groups.ndim)), correction=0))
+    """[mean or mean square, batch, group], in fp64, where their difference still gives the variance.
+
+    Only each row is summed in fp32. That is several times as fast as `var_mean`, and copies nothing.
+    """
+    sums = maps.sum(-1, dtype=torch.float32).double()
+    squares = torch.linalg.vector_norm(maps, dim=-1, dtype=torch.float32).double().square()
+    return torch.stack([sums, squares]).reshape(2, len(maps), norm.num_groups, -1).mean(-1) / maps.shape[-1]
+
+
+def variance_of(moments: Tensor) -> Tensor:
+    return moments[1] - moments[0].square()
 
 
 def normalised(norm: nn.GroupNorm, maps: Tensor, variance: Tensor, mean: Tensor) -> Tensor:
-    scale = torch.rsqrt(variance + norm.eps)[..., None] * norm.weight.view(norm.num_groups, -1)
+    mean = mean.float()
+    scale = torch.rsqrt(variance.clamp(min=0) + norm.eps).float()[..., None] * norm.weight.view(norm.num_groups, -1)
     shift = norm.bias.view(norm.num_groups, -1) - mean[..., None] * scale
     scale, shift = (each.view(len(maps), -1, *[1] * (maps.ndim - 2)) for each in (scale, shift))
     if torch.compiler.is_compiling():

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from diffpace.engine import agreement, fsdp, opaque
 from diffpace.engine.attention import ParallelAttention
+from diffpace.engine.bare import BareCalls
 from diffpace.engine.batch import Arguments, Run, prove_split, sample_of, split_batch
 from diffpace.engine.branches import continued_branch
 from diffpace.engine.check import spreads_tokens
@@ -28,6 +29,7 @@ from diffpace.plan import Plan
 from diffpace.private.torch import is_profiling
 
 _ATTRIBUTE = "diffpace_runtime"
+_MOST_BRANCHES = 3
 
 Method = Callable[[Call, Callable[[], Any]], Any]
 """A technique that carries state from step to step. It is given a call, and a function that runs the stock model."""
@@ -48,8 +50,7 @@ class Runtime:
         self.parallel = ParallelAttention(mesh, self.shards, plan)
         self.seals = {model.name: Seal(model) for model in parts.denoisers}
         self.methods: dict[str, Method] = {}
-        self._first_bare_sample: Tensor | None = None
-        self._last_bare_call: tuple[float, list[tuple[int, ...]]] | None = None
+        self._bare = BareCalls(compares_noise=bool(plan.cache) or plan.patch * plan.pp > 1)
         self._proven: set[str] = set()
 
     def attach(self) -> None:
@@ -59,8 +60,12 @@ class Runtime:
             self._wrap_call(model.module, partial(self._call_denoiser, model))
 
     def reset(self) -> None:
+        self._bare.forget()
+        self._begin_generation()
+
+    def _begin_generation(self) -> None:
         self.generation.close()
-        self.generation, self._last_bare_call, self._first_bare_sample = Generation(), None, None
+        self.generation = Generation()
 
     def _wrap_call(self, target: Any, around: Callable[..., Any]) -> None:
         stock = type(target).__call__
@@ -97,10 +102,7 @@ class Runtime:
             if self.in_pipeline_call:
                 self.generation.enter_stage("denoise")
             else:
-                if (
-                    self.methods or self.plan.devices > 1 or is_profiling()
-                ):  # nothing else is worth a wait for the device
-                    self._infer_generation(model, arguments)
+                self._infer_generation(model, arguments)
                 stack.callback(self.generation.leave_step)
                 stack.push(lambda error, *_: self.reset() if error else None)
             call = self.generation.begin_call(model.name)
@@ -121,22 +123,16 @@ class Runtime:
             return self._share_out(model, call, partial(self._run, model, stock, call), arguments)
 
     def _infer_generation(self, model: Denoiser, arguments: Arguments) -> None:
-        """Outside a pipeline's call, a lower timestep is the next step; a higher one, or new shapes, a new image."""
-        timestep = arguments.get("timestep")
-        if isinstance(timestep, Tensor):
-            timestep = None if timestep.is_meta else timestep.max().item()
-        sample = arguments.get(model.argument_names[0]) if model.argument_names else None
-        now, last = (float(timestep or 0), shapes_of(sample)), self._last_bare_call
-        if last is None or now[0] > last[0] or now[1] != last[1]:
-            self.reset()
-        elif now[0] < last[0]:
+        if self.methods or self.plan.devices > 1 or is_profiling():
+            sample = arguments.get(model.argument_names[0]) if model.argument_names else None
+            begins = self._bare.begins(arguments.get("timestep"), sample)
+        else:  # only what is kept depends on it, which is not worth a wait for the device
+            self._bare.forget()
+            begins = "step" if self.generation.calls_in_step >= _MOST_BRANCHES else "branch"
+        if begins == "generation":
+            self._begin_generation()
+        elif begins == "step":
             self.generation.next_step()
-        if self.methods and self.generation.step == 0 and isinstance(sample, Tensor) and not sample.is_meta:
-            # After an image of one step the timestep does not rise. Branches would share their noise.
-            if self._first_bare_sample is not None and not torch.equal(sample, self._first_bare_sample):
-                self.reset()
-            self._first_bare_sample = sample.clone()
-        self._last_bare_call = now
 
     def _share_out(self, model: Denoiser, call: Call, run: Run, arguments: Arguments) -> Any:
         dp, cfg = self.mesh.dp, self.mesh.cfg

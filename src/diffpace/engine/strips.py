@@ -17,7 +17,7 @@ from diffpace.engine.collectives import Axis
 from diffpace.engine.displaced import Displaced, swap
 from diffpace.engine.generation import Call
 from diffpace.engine.instances import extend, map_leaves, positional_names
-from diffpace.engine.norms import group_moments, normalised, weighted_mean
+from diffpace.engine.norms import group_moments, normalised, variance_of, weighted_mean
 from diffpace.engine.parts import Denoiser
 from diffpace.engine.shares import shares, take
 from diffpace.engine.tokens import Shards
@@ -168,11 +168,10 @@ def _convolve(conv: Any, strip: Tensor) -> Tensor:
 
 
 def _group_norm(norm: Any, strip: Tensor) -> Tensor:
-    own_variance, own_mean = group_moments(norm, strip).double()  # a mean square loses the variance in fp32
-    own = torch.stack([own_mean, own_variance + own_mean.square()])
-    mean, square = getattr(norm, _OWNER).moments(own, strip[0, 0].numel())
-    variance = square - mean.square()
-    return normalised(norm, strip, torch.where(variance < 0, own_variance, variance).float(), mean.float())
+    own = group_moments(norm, strip)
+    whole = getattr(norm, _OWNER).moments(own, strip[0, 0].numel())
+    variance = variance_of(whole)
+    return normalised(norm, strip, torch.where(variance < 0, variance_of(own), variance), whole[0])
 
 
 def _striped(cls: Any) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """What `tuned` puts on a model beside its processors: tuned blocks, and modules whose outputs are computed once."""
 
+import math
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
 import torch
+from diffusers.models.activations import GELU
 from torch import Tensor, nn
 
 from diffpace.engine.attention import ParallelAttention
@@ -26,6 +28,24 @@ def tune_blocks(model: nn.Module, family: Family) -> None:
 @cache
 def _tuned(forward: Callable[..., Any]) -> Callable[[Any], dict[str, Any]]:
     return lambda cls: {"forward": forward, "stock_forward": cls.forward}
+
+
+def quicken_gelu(model: nn.Module) -> None:
+    """On a CPU, PyTorch's tanh GELU takes twice as long as the same function written with a sigmoid."""
+    for module in model.modules():
+        if type(module) in (nn.GELU, GELU) and module.approximate == "tanh":
+            extend(module, _with_sigmoid)
+
+
+def _with_sigmoid(cls: Any) -> dict[str, Any]:
+    name, slope = "gelu" if cls is GELU else "forward", 2 * math.sqrt(2 / math.pi)
+
+    def gelu(module: nn.Module, x: Tensor) -> Tensor:
+        if x.device.type != "cpu" or x.dtype != torch.float32 or x.requires_grad or torch.compiler.is_compiling():
+            return getattr(cls, name)(module, x)
+        return torch.addcmul(x.new_full((), slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
+
+    return {name: gelu}
 
 
 def spread_mlps(model: nn.Module, family: Family, parallel: ParallelAttention) -> None:

@@ -22,16 +22,8 @@ from diffpace.families.description import (
     Rows,
     attention_weights,
 )
-from diffpace.families.flux import (
-    INPUTS,
-    MLPS,
-    STREAMS,
-    UNBATCHED,
-    FluxProcessor,
-    Rotary,
-    attend_beside_mlp,
-    broadcastable,
-)
+from diffpace.families.flux import INPUTS, MLPS, UNBATCHED
+from diffpace.families.flux_blocks import STREAMS, FluxProcessor, Rotary, attend_beside_mlp, broadcastable
 from diffpace.families.linear import outputs_on_demand
 
 

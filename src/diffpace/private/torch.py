@@ -47,10 +47,14 @@ def attention_with_lse(
     width, scale = query.shape[-1], query.shape[-1] ** -0.5
     if width % 8:  # the CUDA kernels need aligned rows; zeros change no score
         query, key, value = (F.pad(x, (0, -width % 8)) for x in (query, key, value))
-    if bias is None and kernel == "cudnn":
+    if (
+        bias is None
+        and kernel == "cudnn"
+        and torch.backends.cuda.can_use_cudnn_attention(_described(query, key, value))
+    ):
         out, lse = aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, scale=scale)[:2]
         lse = lse.flatten(2)  # some versions add a last dimension of 1
-    elif bias is None and kernel != "efficient" and query.is_cuda and _flash_accepts(query, key, value):
+    elif bias is None and kernel != "efficient" and _flash_accepts(query, key, value):
         out, lse = aten._scaled_dot_product_flash_attention(query, key, value, scale=scale)[:2]
     else:
         if bias is not None:
@@ -61,5 +65,8 @@ def attention_with_lse(
 
 
 def _flash_accepts(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    cuda = torch.backends.cuda
-    return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, False, False))
+    return query.is_cuda and torch.backends.cuda.can_use_flash_attention(_described(query, key, value))
+
+
+def _described(query: Tensor, key: Tensor, value: Tensor) -> Any:
+    return torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, False, False)
