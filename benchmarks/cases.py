@@ -27,13 +27,14 @@ def flux(side=32):
     }
 
 
-def wan():
-    """5 blocks on 1024 video tokens, with cross-attention to 128 text tokens: 51 GFLOP."""
+def pixart():
+    """5 blocks on 1024 image tokens, with cross-attention to a prompt of 40 tokens that is padded to 120: 50 GFLOP."""
     torch.manual_seed(0)
-    model = diffusers.WanTransformer3DModel(num_layers=5, text_dim=512, ffn_dim=2048, **WIDTH)
-    return model.eval(), {
-        "hidden_states": torch.randn(1, 16, 4, 32, 32),
-        "encoder_hidden_states": torch.randn(1, 128, 512),
+    sizes = {"num_layers": 5, "cross_attention_dim": 512, "caption_channels": 512, "sample_size": 64}
+    return diffusers.PixArtTransformer2DModel(**sizes, **WIDTH).eval(), {
+        "hidden_states": torch.randn(1, 4, 64, 64),
+        "encoder_hidden_states": torch.randn(1, 120, 512),
+        "encoder_attention_mask": (torch.arange(120) < 40)[None].long(),
         "timestep": torch.tensor([900.0]),
     }
 
@@ -51,48 +52,52 @@ def steps_of(build, plan):
     return run
 
 
-def _text_encoder(encoder, config):
-    """A fifth of a step's FLOPs."""
-    sizes = dict(num_layers=12, d_model=512, num_heads=8, d_kv=64, d_ff=2048, vocab_size=128)
-    return encoder(config(feed_forward_proj="gated-gelu", **sizes)).eval()
+def _shared_parts(latent_channels):
+    """A T5 with a sixth of a step's FLOPs, and a VAE with an eighth of the real one's channels."""
+    t5 = dict(num_layers=12, d_model=512, num_heads=8, d_kv=64, d_ff=2048, vocab_size=128)
+    vae = components.vae_sizes(tiny=False) | {"block_out_channels": (16, 32, 64, 64), "norm_num_groups": 8}
+    return (
+        transformers.T5EncoderModel(transformers.T5Config(feed_forward_proj="gated-gelu", **t5)).eval(),
+        diffusers.AutoencoderKL(latent_channels=latent_channels, shift_factor=0.1, **vae).eval(),
+    )
 
 
 def flux_pipeline():
-    """512x512 pixels. The VAE has an eighth of the real one's channels, as the transformer has a sixth."""
-    transformer = flux()[0]
+    transformer, (t5, vae) = flux()[0], _shared_parts(16)
     clip = transformers.CLIPTextConfig(hidden_size=768, num_hidden_layers=1, num_attention_heads=12, eos_token_id=1)
-    sizes = components.vae_sizes(tiny=False) | {"block_out_channels": (16, 32, 64, 64), "norm_num_groups": 8}
     pipeline = diffusers.FluxPipeline(
         transformer=transformer,
         text_encoder=transformers.CLIPTextModel(clip).eval(),
         tokenizer=components.clip_tokenizer(),
-        text_encoder_2=_text_encoder(transformers.T5EncoderModel, transformers.T5Config),
+        text_encoder_2=t5,
         tokenizer_2=components.t5_tokenizer(),
-        vae=diffusers.AutoencoderKL(latent_channels=16, shift_factor=0.1, **sizes).eval(),
+        vae=vae,
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
     )
-    return pipeline, {"height": 512, "width": 512}
+    return pipeline, {"max_sequence_length": 128}
 
 
-def wan_pipeline():
-    """13 frames of 256x256 pixels, with guidance."""
-    pipeline = diffusers.WanPipeline(
-        transformer=wan()[0],
-        text_encoder=_text_encoder(transformers.UMT5EncoderModel, transformers.UMT5Config),
+def pixart_pipeline():
+    """With guidance, as by default."""
+    transformer, (t5, vae) = pixart()[0], _shared_parts(4)
+    pipeline = diffusers.PixArtAlphaPipeline(
+        transformer=transformer,
+        text_encoder=t5,
         tokenizer=components.t5_tokenizer(),
-        vae=diffusers.AutoencoderKLWan(base_dim=8).eval(),
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        vae=vae,
+        scheduler=diffusers.DPMSolverMultistepScheduler(),
     )
-    return pipeline, {"height": 256, "width": 256, "num_frames": 13}
+    return pipeline, {"clean_caption": False, "use_resolution_binning": False}
 
 
 def images_of(build, plan):
-    """Each round goes from a prompt to a picture in 4 steps."""
-    pipeline, size = build()
+    """Each round goes from a prompt to a picture of 512x512 pixels in 4 steps."""
+    pipeline, more = build()
     put_under(pipeline, plan)
 
     def run(index):
-        settings = {"num_inference_steps": 4, "max_sequence_length": 128, "output_type": "np", **size}
-        return pipeline(prompt=f"fox {index}", generator=torch.Generator().manual_seed(index + 2), **settings)[0]
+        settings = {"height": 512, "width": 512, "num_inference_steps": 4, "output_type": "np", **more}
+        prompt = f"a red fox in a snowy wood at dawn, no. {index}"
+        return pipeline(prompt=prompt, generator=torch.Generator().manual_seed(index + 2), **settings)[0]
 
     return run

@@ -27,14 +27,23 @@ COLOURS = ("red", "blue", "yellow", "green", "white", "purple", "orange", "black
 SHAPES = ("circle", "square", "triangle")
 SCENES = [(COLOURS[i % 8], SHAPES[i % 3], COLOURS[(i + 1 + i // 8 * 2) % 8]) for i in range(IMAGES)]
 PROMPTS = ["a {} {} on a {} background".format(*scene).replace("a orange", "an orange") for scene in SCENES]
-THRESHOLDS = (0.08, 0.15, 0.3)
-FAST = "cache=dbcache,cache.fn=1,cache.warmup=4"
+FAST = "cache=dbcache,cache.fn=1"
+PLAIN = [f"{FAST},cache.warmup=4,cache.threshold={each}" for each in (0.05, 0.08, 0.15, 0.3)]
+MASKS = (
+    "1110101001001000100010001001",
+    "1101010010010001000100010010",
+    "1100100010000100000010000010",
+    "1010010000100000010000001000",
+)
 CURVES = {
-    "Cache": [f"{FAST},cache.threshold={each}" for each in THRESHOLDS],
-    "Cache with TaylorSeer": [f"{FAST},cache.threshold={each},cache.taylor=1" for each in THRESHOLDS],
+    "Cache": PLAIN,
+    "Cache with TaylorSeer": [
+        f"{FAST},cache.taylor=2,cache.warmup=2,cache.threshold={each}" for each in (0.08, 0.1, "0.3,cache.max_run=5")
+    ],
+    "Static mask with TaylorSeer": [f"{FAST},cache.taylor=2,cache.policy=static,cache.mask={mask}" for mask in MASKS],
     "Fewer steps": [f"steps={each}" for each in (20, 14, 10, 7)],
 }
-BESIDE_CACHE_DIT = ["cache=dbcache", *CURVES["Cache with TaylorSeer"]]
+BESIDE_CACHE_DIT = ["cache=dbcache", PLAIN[1], f"{PLAIN[2]},cache.taylor=1"]
 
 
 def flux_mini(plan):

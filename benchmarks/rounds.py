@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from typing import NamedTuple
@@ -44,6 +45,7 @@ def put_under(target, plan):
 def serve(case, row, rank, store_file, connection):
     import torch
     import torch.distributed as dist
+    from tqdm import tqdm
 
     from diffpace import Plan
     from diffpace.runner import processor
@@ -52,6 +54,7 @@ def serve(case, row, rank, store_file, connection):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     try:
         plan = Plan.parse(row)
+        tqdm.set_lock(threading.RLock())  # its own is a named semaphore, which a killed process leaks
         processor.settle_in(rank, plan.devices, threads=1)
         torch.set_grad_enabled(False)
         store = dist.FileStore(store_file, plan.devices)

@@ -1,6 +1,6 @@
 """diffpace beside stock diffusers and its peers, on loopback and on a 1 Gbit/s link that stands in for PCIe.
 
-    python benchmarks/speed.py [flux] [wan] [flux-pipeline] [wan-pipeline] [--rounds 15] [--link both] [--compile]
+    python benchmarks/speed.py [flux] [pixart] [flux-pipeline] [pixart-pipeline] [--rounds 15] [--compile]
 
 Every exact row's output is checked against stock's in every round. The slow link needs root and iproute2.
 """
@@ -16,28 +16,22 @@ from rounds import STOCK, again_on_the_slow_link, measure, median_seconds, ratio
 from diffpace import Plan
 
 PATCH = "patch=2,patch.warmup=1"
-OURS = ["ulysses=2", "ulysses=2,overlap=off", "ring=2", "tp=2", "tp=2,overlap=off"]
-PEERS = ["engine=diffusers,ulysses=2", "engine=cache-dit,ulysses=2,overlap=off", "engine=cache-dit,tp=2"]
-SPLIT = "encoder=split,vae=split"
+BOTH_WHOLE = "dp=2"
+"""On one sample both ranks do all the work. Twice this row's speed-up is the most that two cores can give."""
+
+OURS = ["single", BOTH_WHOLE, "ulysses=2", "ulysses=2,overlap=off", "tp=2", "tp=2,overlap=off"]
+CACHE_DIT = [f"engine=cache-dit,{keys}" for keys in ("ulysses=2,overlap=off", "tp=2")]
 CASES = {
     "flux": (
         partial(cases.steps_of, cases.flux),
-        ["single", *OURS, PATCH, *PEERS, "engine=cache-dit,ulysses=2", "engine=diffusers,tp=2"],
+        [*OURS, PATCH, *CACHE_DIT, "engine=cache-dit,ulysses=2", "engine=diffusers,ulysses=2", "engine=diffusers,tp=2"],
     ),
-    "wan": (partial(cases.steps_of, cases.wan), ["single", *OURS, *PEERS]),
+    "pixart": (partial(cases.steps_of, cases.pixart), [*OURS, *CACHE_DIT]),  # diffusers cannot divide it
     "flux-pipeline": (
         partial(cases.images_of, cases.flux_pipeline),
-        [
-            "ulysses=2",
-            "engine=diffusers,ulysses=2",
-            "engine=cache-dit,ulysses=2",
-            f"engine=cache-dit,ulysses=2,{SPLIT}",
-        ],
+        ["ulysses=2", "engine=diffusers,ulysses=2", "engine=cache-dit,ulysses=2,encoder=split"],
     ),
-    "wan-pipeline": (
-        partial(cases.images_of, cases.wan_pipeline),
-        ["cfg=2", "engine=diffusers,ulysses=2", f"engine=cache-dit,ulysses=2,overlap=off,{SPLIT}"],
-    ),
+    "pixart-pipeline": (partial(cases.images_of, cases.pixart_pipeline), ["cfg=2", f"{CACHE_DIT[0]},encoder=split"]),
 }
 
 
@@ -90,6 +84,7 @@ def main():
         case, rows = CASES[name]
         is_pipeline = name.endswith("pipeline")
         case = partial(compiled, case) if options.compile else case
+        rows = [row for row in rows if not options.is_slow or row not in ("single", BOTH_WHOLE)]
         samples = measure(case, [STOCK, *rows], options.rounds, warm_up=1 if is_pipeline else 2)
         check(samples)
         title = f"{name}, {'1 Gbit/s' if options.is_slow else 'loopback'}{', compiled' * options.compile}"

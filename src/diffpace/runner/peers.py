@@ -74,7 +74,7 @@ def _pretend_cpu_is_an_accelerator(plan: Plan) -> None:
     torch.accelerator.device_count = lambda: 1
     if plan.tp > 1 and plan.engine == "diffusers":
         allow_tensor_parallel_on_cpu()
-    elif plan.tp > 1:
+    elif plan.tp > 1 or plan.encoder == "split":
         torch.accelerator.current_accelerator = lambda check_available=False: torch.device("cpu")
 
 
