@@ -6,10 +6,11 @@ BIN := $(VENV)/bin
 
 # On the CPU, with a core standing for a device, so that it also runs on a machine with one GPU.
 demo: $(VENV)/.installed
-	CUDA_VISIBLE_DEVICES= $(BIN)/diffpace bench --plan ulysses=2 --plan tp=2 --size 256 --size 512 --threads 1 --profile
+	CUDA_VISIBLE_DEVICES= $(BIN)/diffpace bench --threads 1 --profile --plan ulysses=2 --plan steps=14 \
+		--plan cache,cache.fn=1,cache.warmup=2,cache.threshold=0.1,cache.taylor=2
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 gpu-check: $(VENV)/.installed-dev
 	$(BIN)/python scripts/gpu_check.py $(ARGS)

@@ -65,7 +65,7 @@ def cifar(scheduler, plan):
     set_scheduler(pipeline, scheduler)
     put_under(pipeline, plan)
     generators = [torch.Generator().manual_seed(seed) for seed in range(IMAGES)]
-    return lambda _: pictures_of(pipeline(IMAGES, generators, num_inference_steps=50, output_type="pt"))
+    return lambda _: pictures_of(pipeline(IMAGES, generators, num_inference_steps=STEPS, output_type="pt"))
 
 
 def psnr(pictures, expected):
@@ -113,13 +113,13 @@ def draw(points, file):
 
 
 def stale():
-    rows = ["patch=2", "patch=2,patch.warmup=1", "patch=4", "pp=2", "pp=2,pp.warmup=5", "pp=2,pp.patches=4"]
+    rows = ["patch=2", "patch=2,patch.warmup=1", "pp=2", "pp=2,pp.warmup=5", "pp=2,pp.patches=4"]
     rows += ["quant=int8", "quant=fp8", "quant=nf4", "ulysses=2,wire=fp8"]
     table(measure(flux_mini, ["single", *rows], IMAGES, warm_up=0))
 
 
 def ddpm():
-    print("\n| google/ddpm-cifar10-32, 50 steps, `patch=2` | Mean PSNR | Lowest |\n| --- | --- | --- |")
+    print(f"\n| google/ddpm-cifar10-32, {STEPS} steps, `patch=2` | Mean PSNR | Lowest |\n| --- | --- | --- |")
     for scheduler in ("DDPM", "DDIM"):
         [exact], [ours] = measure(partial(cifar, scheduler), ["dp=2", "patch=2"], 1, warm_up=0).values()
         scores = psnr(ours.output, exact.output)

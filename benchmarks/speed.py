@@ -21,6 +21,7 @@ BOTH_WHOLE = "dp=2"
 
 OURS = ["single", BOTH_WHOLE, "ulysses=2", "ulysses=2,overlap=off", "tp=2", "tp=2,overlap=off"]
 CACHE_DIT = [f"engine=cache-dit,{keys}" for keys in ("ulysses=2,overlap=off", "tp=2")]
+# In the pipelines cache-dit splits neither encoder nor VAE: both made it slower, and its split VAE is not exact.
 CASES = {
     "flux": (
         partial(cases.steps_of, cases.flux),
@@ -29,9 +30,17 @@ CASES = {
     "pixart": (partial(cases.steps_of, cases.pixart), [*OURS, *CACHE_DIT]),  # diffusers cannot divide it
     "flux-pipeline": (
         partial(cases.images_of, cases.flux_pipeline),
-        ["ulysses=2", "engine=diffusers,ulysses=2", "engine=cache-dit,ulysses=2,encoder=split"],
+        ["ulysses=2", "engine=diffusers,ulysses=2", "engine=cache-dit,ulysses=2"],
     ),
-    "pixart-pipeline": (partial(cases.images_of, cases.pixart_pipeline), ["cfg=2", f"{CACHE_DIT[0]},encoder=split"]),
+    "pixart-pipeline": (partial(cases.images_of, cases.pixart_pipeline), ["cfg=2", CACHE_DIT[0]]),
+}
+WORTH_COMPILING = {
+    "single",
+    "ulysses=2",
+    "cfg=2",
+    CACHE_DIT[0],
+    "engine=cache-dit,ulysses=2",
+    "engine=diffusers,ulysses=2",
 }
 
 
@@ -55,10 +64,10 @@ def report(title, samples, *, is_slow, is_pipeline):
         return min((row for row in rows if not tp or plans[row].tp > 1), key=lambda row: median_seconds(samples[row]))
 
     targets = [(best(peer=False), best(peer=True), 1.2 if is_pipeline else 1.15 if is_slow else 1.08)]
-    if is_slow and not is_pipeline:
+    if is_slow and "tp=2" in samples:
         targets.append((best(peer=False, tp=True), best(peer=True, tp=True), 1.2))
         targets += [(PATCH, "ulysses=2,overlap=off", 1)] * (PATCH in samples)
-    elif not is_pipeline:
+    elif "single" in samples:
         targets = [("single", STOCK, 1.08), (best(peer=False), STOCK, 1.95), *targets]
     print("\n| Ours | Against | Ratio | Target |\n| --- | --- | --- | --- |")
     for ours, theirs, target in targets:
@@ -85,6 +94,7 @@ def main():
         is_pipeline = name.endswith("pipeline")
         case = partial(compiled, case) if options.compile else case
         rows = [row for row in rows if not options.is_slow or row not in ("single", BOTH_WHOLE)]
+        rows = [row for row in rows if not options.compile or row in WORTH_COMPILING]
         samples = measure(case, [STOCK, *rows], options.rounds, warm_up=1 if is_pipeline else 2)
         check(samples)
         title = f"{name}, {'1 Gbit/s' if options.is_slow else 'loopback'}{', compiled' * options.compile}"

@@ -21,8 +21,8 @@ def pixels(path):
 
 
 def test_the_main_job(diffpace):
-    command = "bench --plan ulysses=2 --plan tp=2 --size 64 --size 80x48 --steps 2 --repeat 2 --profile --out first"
-    outcome = diffpace(*command.split())
+    command = "--plan ulysses=2 --plan tp=2 --size 64 --size 80x48 --steps 2 --repeat 2 --profile --out first"
+    outcome = diffpace("bench", "random:flux-tiny", *command.split())
     assert outcome.status == 0
     assert all(word in outcome.out for word in ("random weights", "80x48, 2 steps", "stock", "ulysses=2", "Speed-up"))
     assert outcome.out.count("In the profile of") == 4

@@ -109,7 +109,7 @@ def test_a_lora_is_fused_with_its_scale_before_dividing(bench, tmp_path):
     save_file({f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}, file := tmp_path / "a.safetensors")
     plain, fused = (state_of(loaded("random:flux-tiny", loras=loras)) for loras in ([], [(str(file), 0.5)]))
     torch.testing.assert_close(fused[f"{layer}.weight"], plain[f"{layer}.weight"] + 0.5 * up @ down)
-    _, ours = bench("--plan", "tp=2", "--lora", f"{file}:0.5", "--size", 32)
+    _, ours = bench("random:flux-tiny", "--plan", "tp=2", "--lora", f"{file}:0.5", "--size", 32)
     assert ours["quality"]["relative_error"] < 1e-4
 
 

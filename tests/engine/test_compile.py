@@ -16,10 +16,10 @@ from tests.models import error
 from tests.pool import Pool
 
 
-def compare(family, plan, backend, shape):
+def compare(family, plan, backend, shape, **config):
     """Returns the error against the same plan uncompiled, and the graphs that were made."""
     calls = models.trajectory(family, 4, **shape)
-    eager, model = (models.denoiser(family, heads=3) for _ in range(2))
+    eager, model = (models.denoiser(family, heads=3, **config) for _ in range(2))
     expected = run(diffpace.apply(eager, plan), calls)[0]
     torch.compiler.reset()
     counters.clear()
@@ -66,7 +66,8 @@ def test_blocks_compile_whole_and_once(on_ranks, family, plan, most_graphs):
 
 
 def with_inductor(family, plan, side):
-    relative_error, graphs = compare(family, plan, "inductor", {"rows": side, "columns": side, "batch": 1})
+    shape = {"rows": side, "columns": side, "batch": 1}
+    relative_error, graphs = compare(family, plan, "inductor", shape, num_layers=1, num_single_layers=1)
     return relative_error, graphs, counters["inductor"]["fxgraph_cache_hit"]
 
 

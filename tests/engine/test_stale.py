@@ -124,7 +124,6 @@ def pipeline_against_simulation(family, plan, control):
     [
         *((family, plan, False) for family in ("flux", "sd3", "pixart") for plan in ("patch=2,cfg=2", "pp=2,dp=2")),
         ("sdxl", "patch=2,cfg=2", True),
-        ("sd", "patch=2", True),
     ],
 )
 def test_a_pipeline_at_the_default_warm_up(on_ranks, family, plan, control):

@@ -177,7 +177,7 @@ def with_kernel(plan):
 
 @pytest.mark.parametrize("plan", ["tuned=off", "ulysses=2,ring=2", "tp=2,pp=2"])
 def test_the_flash_kernel_of_a_cpu(on_ranks, plan):
-    assert max(on_ranks(diffpace.Plan.parse(plan).devices, with_kernel, f"{plan},attention=flash")) < 1e-5
+    assert max(on_ranks(max(diffpace.Plan.parse(plan).devices, 2), with_kernel, f"{plan},attention=flash")) < 1e-5
 
 
 @pytest.mark.parametrize(("name", "match"), [("cudnn", "needs a GPU"), ("sage", "needs the package sageattention")])

@@ -93,16 +93,17 @@ def _enable_diffusers(target: Any, plan: Plan, uneven: bool) -> None:
 def _enable_cache_dit(target: Any, plan: Plan, uneven: bool) -> None:
     import cache_dit
 
-    parts = parts_of(target)
-    also = list(parts.encoders.values())[-1:] if plan.encoder == "split" else []
-    config = cache_dit.ParallelismConfig(
-        **{f"{axis}_size": degree for axis in ("ulysses", "ring", "tp") if (degree := getattr(plan, axis)) > 1},
-        ulysses_async=plan.overlap and plan.ulysses > 1,
-        ulysses_anything=uneven,
-        extra_parallel_modules=also + ([parts.vae] if plan.vae == "split" else []),
-    )
-    cache = _cache_settings(cache_dit, plan) if plan.cache else {}
-    cache_dit.enable_cache(target, parallelism_config=config if plan.devices > 1 else None, **cache)
+    settings = _cache_settings(cache_dit, plan) if plan.cache else {}
+    if plan.devices > 1:
+        parts = parts_of(target)
+        also = list(parts.encoders.values())[-1:] if plan.encoder == "split" else []
+        settings["parallelism_config"] = cache_dit.ParallelismConfig(
+            **{f"{axis}_size": degree for axis in ("ulysses", "ring", "tp") if (degree := getattr(plan, axis)) > 1},
+            ulysses_async=plan.overlap and plan.ulysses > 1,
+            ulysses_anything=uneven,
+            extra_parallel_modules=also + ([parts.vae] if plan.vae == "split" else []),
+        )
+    cache_dit.enable_cache(target, **settings)
 
 
 def _cache_settings(cache_dit: Any, plan: Plan) -> dict[str, Any]:
