@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import diffpace
 from diffpace.engine.generation import Observer, observe
+from diffpace.engine.runtime import runtime_of
 from diffpace.results.schema import Model
 from diffpace.runner.sources import open_pipeline, quieten_libraries
 from diffpace.runner.weights import fill
@@ -72,6 +73,8 @@ def operators_in_a_step(plan):
     model = diffpace.apply(model, plan) if plan else model
     with torch.no_grad():
         model(**arguments)
+        if plan:  # a timestep without storage cannot tell it
+            runtime_of(model).generation.next_step()
         with Operators() as operators, CountedOnce(operators):
             model(**arguments | {name: torch.empty_like(arguments[name]) for name in ("hidden_states", "timestep")})
     return operators.counts.total() - 2

@@ -1,9 +1,25 @@
 import multiprocessing
 import os
+from collections import Counter
 
 import pytest
 
 import diffpace.runner.quiet  # noqa: F401
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run every case of the large matrices")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keeps every n-th case of a `thinned` test. Choose an n that divides no parameter's count of values."""
+    seen, kept = Counter(), []
+    for item in items:
+        marker = None if config.getoption("all") else item.get_closest_marker("thinned")
+        seen[item.function] += 1
+        if marker is None or seen[item.function] % marker.args[0] == 1:
+            kept.append(item)
+    items[:] = kept
 
 
 def pytest_configure(config):

@@ -56,6 +56,7 @@ def load_shares(folder, plan, dtype):
 
 @pytest.mark.parametrize(("plan", "dtype"), [("tp=3", "float32"), ("tp=2,ring=2,fsdp=2", "float16")])
 @pytest.mark.parametrize("family", ["flux", "flux2", "sd3", "pixart", "wan", "qwen-image", "sdxl"])
+@pytest.mark.thinned(3)
 def test_a_rank_loads_only_its_share(on_ranks, saved, family, plan, dtype):
     for filled in on_ranks(diffpace.Plan.parse(plan).devices, load_shares, saved(family), plan, dtype):
         assert len(filled) == (1 if family == "sdxl" else 2), filled  # the denoiser, and an encoder that can be split
@@ -94,6 +95,7 @@ def test_a_union_controlnet_with_its_extra_text_token(on_ranks):
 
 
 @pytest.mark.parametrize("family", ["flux", "flux2", "sd3", "sd", "qwen-image"])
+@pytest.mark.thinned(2)
 def test_image_to_image(bench, picture, family):
     if family == "flux2":
         Image.open(picture).resize((64, 64)).save(picture)

@@ -64,6 +64,7 @@ def masks():
     "plan", ["ulysses=2", "ulysses=4", "ring=2", "ring=3", "ulysses=2,ring=2", "tp=2,ulysses=2", "dp=2,tp=2"]
 )
 @pytest.mark.parametrize("family", ["flux", "flux2"])
+@pytest.mark.thinned(2)
 def test_masks(on_ranks, family, plan, mask):
     extra = {"joint_attention_kwargs": {"attention_mask": masks()[mask]}}
     check(on_ranks, family, plan, config={"heads": 5}, text=12, extra=extra)

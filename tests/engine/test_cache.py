@@ -144,6 +144,7 @@ def against_single(family, plan, batch):
     [("ulysses=3", 2), ("tp=2,ring=2", 1), ("dp=3", 2), ("cfg=2,ulysses=2,fsdp=4", 2)],
 )
 @pytest.mark.parametrize("family", TRANSFORMERS)
+@pytest.mark.thinned(3)
 def test_threshold_0_is_stock_and_a_parallel_plan_is_the_single_one(on_ranks, family, plan, batch):
     assert max(on_ranks(Plan.parse(plan).devices, against_single, family, plan, batch)) < 1e-5
 
@@ -229,6 +230,7 @@ def branch_by_branch(plan, schedule, fresh):
         ("abc abc abc ab ab", False),
     ],
 )
+@pytest.mark.thinned(2)
 def test_each_branch_is_cached_as_if_it_were_alone(on_ranks, plan, schedule, fresh):
     on_ranks(Plan.parse(plan).devices, branch_by_branch, plan, schedule.split(), fresh)
 

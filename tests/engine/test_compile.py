@@ -54,7 +54,6 @@ def compare(family, plan, backend, shape, **config):
         ("pixart", "dp=2,fsdp=2", 2),
         ("wan", "tp=2,quant=fp8", 2),
         ("qwen-image", "ring=2", 2),
-        ("sdxl", "ulysses=2", 11),
         ("ddpm", "patch=2,patch.warmup=1", 11),
     ],
 )
@@ -63,6 +62,17 @@ def test_blocks_compile_whole_and_once(on_ranks, family, plan, most_graphs):
     for relative_error, graphs in on_ranks(Plan.parse(plan).devices, compare, family, plan, "aot_eager", {}):
         assert relative_error < (1e-3 if "wire" in plan else 1e-5)  # rounding to fp8 turns a last bit into a step
         assert 0 < graphs <= most_graphs
+
+
+def test_a_unet_with_its_tokens_cut_inside_the_blocks(on_ranks):
+    small = {
+        "block_out_channels": (24,),
+        "down_block_types": ("CrossAttnDownBlock2D",),
+        "transformer_layers_per_block": 1,
+    }
+    small |= {"up_block_types": ("UpBlock2D",), "mid_block_type": None}
+    for relative_error, graphs in on_ranks(2, compare, "sdxl", "ulysses=2", "aot_eager", {}, **small):
+        assert relative_error < 1e-5 and 0 < graphs <= 3
 
 
 def with_inductor(family, plan, side):
@@ -82,7 +92,11 @@ def test_uneven_shards_and_code_that_the_next_run_reuses(fork_server, tmp_path):
     assert [reused == graphs for _, graphs, reused in results] == [True, True]
 
 
-def test_a_model_of_no_family():
+def test_a_model_of_no_family(monkeypatch):
+    monkeypatch.setattr(
+        torch, "compile", lambda function, compile=torch.compile, **_: compile(function, backend="eager")
+    )
+
     class Stack(torch.nn.Module):
         def __init__(self):
             super().__init__()

@@ -207,3 +207,21 @@ def bystander():
 
 def test_another_model_in_the_process_stays_stock(on_ranks):
     assert all(on_ranks(4, bystander))
+
+
+def forward_alone():
+    stock, arguments = models.denoiser("flux"), models.inputs("flux")
+    with pytest.raises(PlanError, match="Call the model, not its forward"):
+        diffpace.apply(models.denoiser("flux"), "pp=2").forward(**arguments)
+    ours = [diffpace.apply(models.denoiser("flux"), plan) for plan in ("tp=2", "ulysses=2", "patch=2")]
+    return max(error(model.forward(**arguments)[0], stock(**arguments)[0]) for model in ours)
+
+
+def test_calling_forward_past_the_engine_is_right_or_refused(on_ranks):
+    assert max(on_ranks(2, forward_alone)) < 1e-5
+
+
+def test_a_wrapped_mlp_is_refused_where_tp_would_bypass_it():
+    model = models.denoiser("sd3")
+    model.transformer_blocks[0].ff.forward = model.transformer_blocks[0].ff.forward
+    refused_untouched(model, "tp=2", "wrapped.*tuned=off")

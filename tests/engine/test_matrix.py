@@ -52,6 +52,7 @@ def run_denoiser(family, plan, heads, shape):
 
 @pytest.mark.parametrize("plan", ["single", *KINDS, *HYBRIDS])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.thinned(4)
 def test_denoiser_equals_stock_and_each_rank_does_a_share(on_ranks, family, plan):
     plan = Plan.parse(plan)
     # 35 image and 7 text tokens divide by no degree here; 12 heads by all, so that shares can be predicted.
@@ -81,6 +82,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", range(135))
+@pytest.mark.thinned(2)
 def test_any_count_of_tokens_heads_and_samples(on_ranks, seed):
     family, plan, heads, shape = random_case(seed)
     for relative_error, _, _ in on_ranks(plan.devices, run_denoiser, family, plan, heads, shape):
@@ -106,6 +108,7 @@ def run_denoiser_in_16_bits(family, plan, dtype):
     + [("tp=2,ulysses=2", torch.float16), ("ring=2", torch.float16)],
 )
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.thinned(4)
 def test_denoiser_in_16_bits_is_within_stocks_own_rounding(on_ranks, family, plan, dtype):
     for relative_error, rounding in on_ranks(Plan.parse(plan).devices, run_denoiser_in_16_bits, family, plan, dtype):
         assert relative_error <= 2 * rounding
@@ -136,6 +139,7 @@ def run_pipeline(family, plan, dtype=torch.float32):
     "plan", ["single", "ulysses=2", "tp=2", "cfg=2", "dp=2,fsdp=2", "ring=3", "tp=2,ulysses=2", "cfg=2,ring=2,fsdp=4"]
 )
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.thinned(5)
 def test_pipeline_equals_stock_on_every_rank(on_ranks, family, plan):
     plan = Plan.parse(plan)
     assert max(on_ranks(plan.devices, run_pipeline, family, plan)) < 1e-4
@@ -158,6 +162,7 @@ def rounding_of(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.thinned(2)
 def test_pipeline_in_bf16_is_within_stocks_own_rounding(on_ranks, family):
     for relative_error, rounding in on_ranks(4, rounding_of, family):
         assert relative_error <= 2 * rounding

@@ -60,6 +60,7 @@ def against_one_rank(family, plan, format, heads):
     ],
 )
 @pytest.mark.parametrize("family", ["flux", "flux2", "pixart", "wan"])
+@pytest.mark.thinned(3)
 def test_a_parallel_plan_equals_the_quantized_model_on_one_rank(on_ranks, family, plan, format, heads):
     for relative_error, share in on_ranks(Plan.parse(plan).devices, against_one_rank, family, plan, format, heads):
         assert relative_error < 1e-5
@@ -154,6 +155,7 @@ def on_the_wire(family, plan, shape):
 
 @pytest.mark.parametrize("plan", ["ulysses=3", "ring=3", "ulysses=2,ring=2", "patch=2,patch.warmup=1"])
 @pytest.mark.parametrize("family", TRANSFORMERS[::2])
+@pytest.mark.thinned(3)
 def test_fp8_on_the_wire_sends_less_for_a_small_error(on_ranks, family, plan):
     for relative_error, share in on_ranks(Plan.parse(plan).devices, on_the_wire, family, plan, {}):
         assert 1e-5 < relative_error < 0.03

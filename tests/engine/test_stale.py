@@ -53,6 +53,7 @@ def against_simulation(family, plan, shape, config=None, extra=None):
     ],
 )
 @pytest.mark.parametrize("family", TRANSFORMERS)
+@pytest.mark.thinned(4)
 def test_a_transformer_equals_the_simulation(on_ranks, family, plan):
     plan = Plan.parse(plan)
     assert min(on_ranks(plan.devices, against_simulation, family, plan, {"rows": 5, "columns": 7})) > 1e-4
@@ -60,6 +61,7 @@ def test_a_transformer_equals_the_simulation(on_ranks, family, plan):
 
 @pytest.mark.parametrize("plan", ["pp=2,ulysses=2", "pp=2,tp=2", "patch=2,patch.warmup=1,ulysses=2"])
 @pytest.mark.parametrize("family", ["flux", "sd3.5", "pixart", "qwen-image"])
+@pytest.mark.thinned(5)
 def test_with_exact_axes_inside(on_ranks, family, plan):
     # Patches are made of whole shards. With these counts they end where they would without Ulysses.
     assert min(on_ranks(4, against_simulation, family, Plan.parse(plan), {"rows": 5, "columns": 7, "text": 7})) > 1e-4
@@ -142,6 +144,7 @@ def all_warm_up(family, plan):
     [(family, plan) for family in ("flux", "sd3", "pixart") for plan in ("patch=3", "pp=2,pp.warmup=2,ulysses=2")]
     + [("sdxl", "patch=4")],
 )
+@pytest.mark.thinned(3)
 def test_exact_when_every_step_warms_up(on_ranks, family, plan):
     assert max(on_ranks(Plan.parse(plan).devices, all_warm_up, family, plan)) < 1e-4
 

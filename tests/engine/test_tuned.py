@@ -45,16 +45,29 @@ def test_the_second_step_does_less(family):
 @pytest.mark.parametrize("family", [*TRANSFORMERS, "sdxl"])
 def test_nothing_is_reused_once_an_input_or_a_weight_has_changed(family, inference):
     stock, ours = models.denoiser(family), diffpace.apply(models.denoiser(family), "single")
+
+    def next_step():
+        call["timestep"] = call["timestep"] * 0.99
+        return error(ours(**call)[0], stock(**call)[0])
+
     with torch.inference_mode(inference):
         call = models.inputs(family)
-        ours(**call)
-        for name, value in call.items():
-            if isinstance(value, torch.Tensor):
+        next_step()
+        for name, value in list(call.items()):
+            if isinstance(value, torch.Tensor) and name != "timestep":
                 value.copy_(value.flip(-1) if value.dtype == torch.bool else value * 2 // 3)
-                assert error(ours(**call)[0], stock(**call)[0]) < 1e-5, name
+                assert next_step() < 1e-5, name
     for model in (stock, ours):
         for weight in model.parameters():
             weight.mul_(0.9)
+    assert next_step() < 1e-5
+
+
+def test_a_write_that_nothing_counts_is_safe_between_images():
+    stock, ours, call = models.denoiser("wan"), diffpace.apply(models.denoiser("wan"), "single"), models.inputs("wan")
+    ours(**call)
+    for weight in (*stock.parameters(), *ours.parameters()):
+        weight.data *= 0.9  # as fusing a LoRA does
     assert error(ours(**call)[0], stock(**call)[0]) < 1e-5
 
 
@@ -112,6 +125,7 @@ def test_single_stays_right_whatever_is_done_afterwards(change):
     ours(**call)
     for model in (stock, ours):
         change(model)
+    call["timestep"] = call["timestep"] / 2
     assert error(ours(**call)[0], stock(**call)[0]) < 1e-5
 
 

@@ -115,7 +115,7 @@ def _change_denoiser(runtime: Runtime, model: Denoiser) -> None:
     if plan.quant:
         quantize_model(module, plan.quant)
     if family and plan.tp > 1:
-        seal.add_shares(tensor.divide_model(module, family, mesh.tp, sums=not is_spread))
+        seal.add_shares(tensor.divide_model(module, family, mesh.tp, lambda: runtime.parallel.spreads))
     if family and is_spread:
         tuning.spread_mlps(module, family, runtime.parallel)
     if is_tuned and plan.fsdp == 1 and not plan.compile:

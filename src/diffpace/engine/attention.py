@@ -92,7 +92,7 @@ class ParallelAttention(Parallel):
         call = self.call
         if call is None or not self._tuned or (weights := weights_of(layers, site)) is None:
             return compute()
-        return call.once_for(inputs).get(site, compute, inputs, (weights, more))
+        return call.keep(site, compute, inputs, (weights, more))
 
     def exchange(self, streams: tuple[str, ...], mask: Tensor | None, backend: Any, covered: bool = False) -> Exchange:
         mesh, shards, call = self._mesh, self._shards, self.call

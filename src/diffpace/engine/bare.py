@@ -20,7 +20,7 @@ class BareCalls:
     def begins(self, timestep: Any, sample: Any) -> Literal["generation", "step", "branch"]:
         """A lower timestep is the next step; a higher one, or new shapes, a new image. Waits for the device."""
         if isinstance(timestep, Tensor):
-            timestep = None if timestep.is_meta else timestep.max().item()
+            timestep = None if timestep.is_meta else max(timestep.flatten().tolist(), default=0)
         last, now = self._last, (float(timestep or 0), shapes_of(sample))
         self._last = now
         if last is not None and now[1] == last[1]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from diffpace.engine.instances import extend, override, positional_names
 from diffpace.engine.parts import Denoiser
+from diffpace.errors import PlanError
 from diffpace.families.description import Blocks
 
 if TYPE_CHECKING:
@@ -72,6 +73,8 @@ def empty_out(block: nn.Module) -> None:
 
     @wraps(type(block).forward)
     def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if vars(block)[_LINK].current_call() is None:
+            raise PlanError("Under pp this rank has only a stage of the blocks. Call the model, not its forward.")
         return BlockCall(block, block, args, kwargs).skip()
 
     for name in [name for name, _ in (*block.named_children(), *block.named_parameters(recurse=False))]:

@@ -157,6 +157,9 @@ def _check_denoiser(model: Denoiser, plan: Plan) -> None:
         for path, (block, blocks) in model.blocks().items():
             if blocks.tuned and (type(block).forward is not blocks.tuned.stock.forward or "forward" in vars(block)):
                 raise PlanError(f"{path} is not the stock block, so its sums cannot be hidden. Add tuned=off.")
+        for path, mlp in (found for each in family.mlps for found in find(model.module, each.module).items()):
+            if "forward" in vars(mlp):
+                raise PlanError(f"{path} is offloaded or wrapped, so its sums cannot be hidden. Add tuned=off.")
     if plan.tp > 1:
         if not family.weights:
             raise PlanError(f"The family {family.name} does not say how its weights are divided. Use {batch_plan}.")

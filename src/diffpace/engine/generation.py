@@ -1,9 +1,10 @@
 """A Generation owns all the state of one pipeline call. Nothing outlives it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -101,12 +102,14 @@ class Call:
     condition: Tensor | None = None
     """What modulates the running block."""
     scratch: dict[object, Any] = field(default_factory=dict)
-    _own_once: Once = field(default_factory=Once)
+    _own_once: Once = field(default_factory=partial(Once, across_steps=False))
     _place: Place = (0, 0)
 
-    def once_for(self, inputs: Sequence[Tensor]) -> Once:
+    def keep(self, site: Hashable, compute: Callable[[], Any], inputs: Sequence[Tensor], more: object = None) -> Any:
         """Writes to a tensor that was made under `inference_mode` cannot be told, so it is trusted for one call."""
-        return self._own_once if any(each.is_inference() for each in inputs) else self.once
+        if not any(each.is_inference() for each in inputs):
+            compute = partial(self.once.get, site, compute, inputs, more)
+        return self._own_once.get(site, compute, inputs, more)
 
     def enter_block(self, index: int) -> None:
         self._place = index, 0
@@ -126,14 +129,10 @@ class Generation:
         """Calls that guidance parallelism has put off, which must run before the step ends."""
         self.branches: dict[str, list[Branch]] = {}
         """By model."""
-        self.once = Once()
+        self.once = Once(across_steps=True)
         self._calls_in_step: dict[str, int] = {}
         self._in_step = False
         self._stage_mark, self._step_mark = ExitStack(), ExitStack()
-
-    @property
-    def calls_in_step(self) -> int:
-        return sum(self._calls_in_step.values())
 
     def enter_stage(self, stage: str) -> None:
         if stage == self.stage:
@@ -176,7 +175,7 @@ class Generation:
             self.deferred.clear()
             self.leave_step()
             self._calls_in_step.clear()
-            self.once.drop_unused()
+            self.once.end_step()
             self.step += 1
 
     def close(self) -> None:

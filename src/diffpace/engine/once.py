@@ -23,29 +23,35 @@ class _Entry:
     """Held, so that no other tensor can take their addresses."""
     output: Any
     written: list[object]
+    is_ready: bool
     is_used: bool = True
 
 
 class Once:
-    def __init__(self) -> None:
+    def __init__(self, *, across_steps: bool) -> None:
+        """Across steps, a result serves later steps only. Two calls at one timestep may be of two images."""
+        self._across_steps = across_steps
         self._sites: dict[Hashable, list[_Entry]] = {}
 
     def get(self, site: Hashable, compute: Callable[[], Any], inputs: Sequence[Tensor], more: object = None) -> Any:
         key, entries = ([*map(identity_of, inputs)], more, _autocast()), self._sites.setdefault(site, [])
         for entry in entries:
-            if entry.key == key and entry.written == _identities(entry.output):
+            if entry.is_ready and entry.key == key and entry.written == _identities(entry.output):
                 entry.is_used = True
                 return entry.output
         output = compute()
-        entries[:] = [*entries[1 - _MOST_A_SITE :], _Entry(key, inputs, output, _identities(output))]
+        entries[:] = [
+            *entries[1 - _MOST_A_SITE :],
+            _Entry(key, inputs, output, _identities(output), not self._across_steps),
+        ]
         return output
 
-    def drop_unused(self) -> None:
-        """At the end of each step, so that inputs which are new every time do not pile up."""
+    def end_step(self) -> None:
+        """Drops what the step did not use, so that inputs which are new every time do not pile up."""
         for entries in self._sites.values():
             entries[:] = [entry for entry in entries if entry.is_used]
             for entry in entries:
-                entry.is_used = False
+                entry.is_ready, entry.is_used = True, False
 
 
 def weights_of(layers: Sequence[nn.Module], running: object) -> list[object] | None:

@@ -29,7 +29,6 @@ from diffpace.plan import Plan
 from diffpace.private.torch import is_profiling
 
 _ATTRIBUTE = "diffpace_runtime"
-_MOST_BRANCHES = 3
 
 Method = Callable[[Call, Callable[[], Any]], Any]
 """A technique that carries state from step to step. It is given a call, and a function that runs the stock model."""
@@ -123,12 +122,12 @@ class Runtime:
             return self._share_out(model, call, partial(self._run, model, stock, call), arguments)
 
     def _infer_generation(self, model: Denoiser, arguments: Arguments) -> None:
-        if self.methods or self.plan.devices > 1 or is_profiling():
-            sample = arguments.get(model.argument_names[0]) if model.argument_names else None
-            begins = self._bare.begins(arguments.get("timestep"), sample)
-        else:  # only what is kept depends on it, which is not worth a wait for the device
-            self._bare.forget()
-            begins = "step" if self.generation.calls_in_step >= _MOST_BRANCHES else "branch"
+        timestep = arguments.get("timestep")
+        is_on_gpu = isinstance(timestep, Tensor) and timestep.is_cuda
+        if is_on_gpu and not (self.methods or self.plan.devices > 1 or is_profiling()):
+            self.reset()  # what could be kept is not worth a wait for the device
+            return
+        begins = self._bare.begins(timestep, arguments.get(model.argument_names[0]) if model.argument_names else None)
         if begins == "generation":
             self._begin_generation()
         elif begins == "step":
@@ -197,7 +196,7 @@ class Runtime:
 
 def _copy(call: Call, name: str, leaf: Any) -> Any:
     """An unchanged input keeps its copy, and so whatever has been computed from that."""
-    return call.once_for([leaf]).get(("copy", name), leaf.clone, [leaf]) if isinstance(leaf, Tensor) else leaf
+    return call.keep(("copy", name), leaf.clone, [leaf]) if isinstance(leaf, Tensor) else leaf
 
 
 def _with_steps(plan: Plan, arguments: Arguments) -> Arguments:

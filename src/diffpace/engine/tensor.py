@@ -1,6 +1,6 @@
 """Tensor parallelism: slice plain weights, and add one reduction for each pair of layers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -101,13 +101,13 @@ def check_divisible(path: str, module: Any, kind: Weights, heads: Heads) -> None
             )
 
 
-def divide_model(model: nn.Module, family: Family, axis: Axis, *, sums: bool) -> dict[str, nn.Module]:
-    """Returns the divided modules, by path. Without `sums`, adding the ranks' products is left to `spread`."""
+def divide_model(model: nn.Module, family: Family, axis: Axis, spreads: Callable[[], bool]) -> dict[str, nn.Module]:
+    """Returns the divided modules, by path. While a call `spreads`, adding the ranks' products is left to it."""
     described = list(described_weights(model, family))
     for _, module, kind, heads in described:
         divide(module, kind, heads, axis)
-        if isinstance(kind, Rows) and not sums:
-            del module.finish
+        if isinstance(kind, Rows):
+            module.finish = lambda product: product if spreads() else axis.all_reduce(product)
     return {path: module for path, module, _, _ in described}
 
 
