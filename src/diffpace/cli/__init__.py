@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from diffpace.cli import analyze, bench, run, verify
+from diffpace.cli import analyze, bench, calibrate, estimate, run, tune, verify
 from diffpace.errors import CaseError, InputError
 
 app = App(
@@ -21,6 +21,9 @@ app.command(run.run, sort_key=0)
 app.command(bench.bench, sort_key=1)
 app.command(verify.verify, sort_key=2)
 app.command(analyze.analyze, sort_key=3)
+app.command(estimate.estimate, sort_key=4)
+app.command(calibrate.calibrate, sort_key=5)
+app.command(tune.tune, sort_key=6)
 
 
 def run_command(arguments: list[str]) -> int:

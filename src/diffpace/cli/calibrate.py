@@ -1,0 +1,39 @@
+from pathlib import Path
+
+from diffpace.cli.options import Json, at_least
+from diffpace.runner import forking
+
+
+def calibrate(
+    *, devices: int | None = None, out: Path = Path("hardware.toml"), threads: int | None = None, json: Json = False
+) -> int:
+    """Measure this machine into a hardware file for `estimate` and `tune`.
+
+    Example: `diffpace calibrate --devices 4 --out ours.toml`
+
+    Parameters
+    ----------
+    devices
+        How many to measure at once, with the links between them. Default: every GPU, or one CPU rank.
+    out
+        The file to write.
+    threads
+        CPU threads for each rank. Default: the cores, divided among the ranks.
+    """
+    at_least("devices", devices, 1)
+    at_least("threads", threads, 1)
+    forking.warm_up()
+
+    from diffpace.planner import calibration
+    from diffpace.report.bench import output_console
+    from diffpace.report.progress import Display
+    from diffpace.results.files import to_json
+
+    hardware = calibration.calibrate(devices, threads, out.expanduser(), Display())
+    if hardware is None:
+        return 0
+    if json:
+        print(to_json(hardware))
+    else:
+        output_console().print(calibration.summary(hardware, out), soft_wrap=True)
+    return 0

@@ -1,0 +1,107 @@
+"""What `estimate` prints and `tune` stores. As in `schema`, fields are only ever added; see docs/planning.md."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from diffpace.results.schema import FORMAT, Case, Model, Result, Traffic
+
+Bound = Literal["compute", "memory", "link", "launches"]
+Objective = Literal["latency", "throughput"]
+Phase = Literal["cropped", "whole", "search", "confirm"]
+
+
+class Estimate(Struct, kw_only=True):
+    plan: str
+    devices: int
+    approximate: bool
+    seconds: float
+    stage_seconds: dict[str, float]
+    images_per_second: float
+    bound: Bound
+    seconds_by_bound: dict[Bound, float]
+    flops: int
+    """The first rank's in one run, as is the traffic."""
+    stage_flops: dict[str, int]
+    traffic: dict[str, Traffic]
+    peak_memory_bytes: int
+    """The largest rank's, as are the parameters."""
+    parameter_bytes: int
+    fits: bool
+    assumptions: list[str] = []
+
+
+class Dropped(Struct, kw_only=True):
+    plan: str
+    reason: str
+
+
+class Estimates(Struct, kw_only=True):
+    format: int = FORMAT
+    model: Model
+    hardware: str
+    memory_bytes: int
+    """What a device has left for a rank, after the room for the driver and NCCL."""
+    nodes: int
+    width: int | None
+    height: int | None
+    frames: int | None
+    steps: int
+    batch: int
+    dtype: str
+    plans: list[Estimate]
+    """Fastest first."""
+    dropped: list[Dropped] = []
+    warnings: list[str] = []
+
+
+class Goal(Struct, frozen=True, kw_only=True):
+    devices: int
+    objective: Objective = "latency"
+    min_psnr: float | None = None
+    max_memory_bytes: int | None = None
+    keys: str = "single"
+    """What every plan of the search has."""
+
+
+class Trial(Struct, kw_only=True):
+    """One run of a search. One that crashed or ran out of memory has that in its case's status."""
+
+    phase: Phase
+    case: Case
+    predicted_seconds: float | None = None
+    """Of the whole model, before this run."""
+    psnr_by_image: list[float] = []
+    assured_psnr: float | None = None
+    """What other prompts and seeds can be expected to reach at least. This is what must meet `min_psnr`."""
+
+
+class Point(Struct, kw_only=True):
+    """A plan that ran whole, and that no other beats in speed, quality and memory at once."""
+
+    plan: str
+    phase: Phase
+    approximate: bool
+    predicted_seconds: float | None
+    seconds: float
+    speedup: float | None
+    psnr: float | None
+    predicted_memory_bytes: int | None
+    peak_memory_bytes: int
+    meets_goal: bool
+
+
+class Search(Result, kw_only=True):
+    """`cases` are the baseline and the finalists. Only a search's result.json has a `goal`."""
+
+    goal: Goal
+    question: str
+    """A digest of all that decides the trials. A search resumes only under the same."""
+    best: str | None = None
+    finished: bool = False
+    seconds_spent: float = 0.0
+    front: list[Point] = []
+    """Fastest first."""
+    trials: list[Trial] = []
+    estimates: list[Estimate] = []
+    dropped: list[Dropped] = []
