@@ -22,7 +22,7 @@ from diffpace.engine.compiled import compile_blocks
 from diffpace.engine.displaced import Displaced
 from diffpace.engine.fusion import fuse_modulation
 from diffpace.engine.guards import forbid_whole_weight_methods
-from diffpace.engine.mesh import build_mesh, check_world, join_group_from_environment
+from diffpace.engine.mesh import Mesh, build_mesh, check_world, join_group_from_environment
 from diffpace.engine.parts import Denoiser, Parts, parts_of
 from diffpace.engine.quantized import quantize_model
 from diffpace.engine.runtime import Method, Runtime, runtime_of
@@ -72,13 +72,19 @@ def install(target: Any, plan: Plan, *, own_images: bool = False) -> None:
 
     if plan.devices > 1:
         _take_device(target, parts)
-    runtime = Runtime(parts, plan, build_mesh(plan, own_images=own_images))
+    mesh = build_mesh(plan, own_images=own_images)
+    put_on(parts, plan, mesh)
+    if parts.pipeline is None:
+        agreement.share_default_generators(mesh)
+
+
+def put_on(parts: Parts, plan: Plan, mesh: Mesh) -> None:
+    """The plan must have been checked."""
+    runtime = Runtime(parts, plan, mesh)
     for model in parts.denoisers:
         _change_denoiser(runtime, model)
     _change_the_rest(runtime)
     runtime.attach()
-    if parts.pipeline is None:
-        agreement.share_default_generators(runtime.mesh)
 
 
 def _take_device(target: Any, parts: Parts) -> None:
@@ -120,9 +126,9 @@ def _change_denoiser(runtime: Runtime, model: Denoiser) -> None:
         tuning.spread_mlps(module, family, runtime.parallel)
     if is_tuned and plan.fsdp == 1 and not plan.compile:
         fuse_modulation(model, mesh.tp, {may_skip.start, may_skip.stop}, lambda: runtime.generation.call)
-    if plan.compile:
+    if plan.compile and not mesh.is_walked:
         compile_blocks(model, plan)
-    if plan.fsdp > 1:  # last, since it spreads whatever tensor parallelism left on this rank
+    if plan.fsdp > 1 and not mesh.is_walked:  # last, since it spreads whatever tensor parallelism left on this rank
         fsdp.spread_weights(model, mesh, overlap=plan.overlap, may_skip=may_skip)
     if changes_weights(plan):
         forbid_whole_weight_methods(module)

@@ -103,11 +103,12 @@ class Axis:
             return opaque.start(self.name, "shift", [tensor], (list(incoming),), incoming)
         tensor, output = tensor.contiguous(), tensor.new_empty(incoming)
         after, before = self.ranks[(self.index + 1) % self.size], self.ranks[self.index - 1]
-        operations = [
-            dist.P2POp(dist.isend, tensor, after, self.group),
-            dist.P2POp(dist.irecv, output, before, self.group),
-        ]
-        return self._start("send", tensor, output, lambda: dist.batch_isend_irecv(operations), peer=after)
+
+        def launch() -> list[Any]:
+            sending = dist.P2POp(dist.isend, tensor, after, self.group)
+            return dist.batch_isend_irecv([sending, dist.P2POp(dist.irecv, output, before, self.group)])
+
+        return self._start("send", tensor, output, launch, peer=after)
 
     def send(self, tensor: Tensor, target: int) -> Pending:
         tensor, peer = tensor.contiguous(), self.ranks[target]

@@ -15,9 +15,13 @@ _MOST_VARIANTS = 512
 """Of one block's code: a UNet has some twenty shapes, and each size of image brings its own."""
 
 
-def uses_cuda_graphs(plan: Plan) -> bool:
+def suits_cuda_graphs(plan: Plan) -> bool:
     """A graph replays kernels alone, so a block must hold no collective, and its weights must stay in place."""
-    return torch.cuda.is_available() and plan.devices == plan.dp * plan.cfg and plan.fsdp == 1
+    return plan.devices == plan.dp * plan.cfg and plan.fsdp == 1
+
+
+def uses_cuda_graphs(plan: Plan) -> bool:
+    return torch.cuda.is_available() and suits_cuda_graphs(plan)
 
 
 def compile_blocks(model: Denoiser, plan: Plan) -> None:

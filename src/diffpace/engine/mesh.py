@@ -3,7 +3,8 @@
 import atexit
 import os
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import torch
@@ -13,6 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from diffpace.engine.collectives import Axis
 from diffpace.errors import PlanError
 from diffpace.plan import AXES, Plan
+
+Layout = dict[str, int]
+"""The degrees of a mesh's axes, outermost first."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,11 @@ class Mesh:
     """All the ranks that work on the same images: "world", or "replica" where each replica has images of its own."""
     fsdp: Axis
     fsdp_mesh: DeviceMesh | None
+
+    @property
+    def is_walked(self) -> bool:
+        """Whether it serves the planner's dry run, which prices compiling and FSDP without running them."""
+        return self.device.type == "meta"
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -67,28 +76,39 @@ def join_group_from_environment() -> torch.device:
 
 def build_mesh(plan: Plan, *, own_images: bool) -> Mesh:
     """With `own_images` the caller deals images to the replicas, so the engine sees no dp axis."""
-    if plan.devices == 1:
-        alone = {name: Axis(name) for name in (*AXES, "fsdp")}
-        return Mesh(torch.device("cpu"), **alone, team=Axis("world"), fsdp_mesh=None)
-    atexit.unregister(_let_gloo_finish)
-    atexit.register(_let_gloo_finish)
-    on_gpu = "nccl" in dist.get_backend_config()
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    device = torch.device("cpu")
+    if plan.devices > 1:
+        atexit.unregister(_let_gloo_finish)
+        atexit.register(_let_gloo_finish)
+        if "nccl" in dist.get_backend_config():
+            device = torch.device("cuda", torch.cuda.current_device())
 
-    def mesh_of(**degrees: int) -> DeviceMesh:
+    def mesh_of(degrees: Layout) -> DeviceMesh:
         return _device_mesh(dist.group.WORLD, device.type, tuple((n, d) for n, d in degrees.items() if d > 1))
 
-    def axis(name: str, **degrees: int) -> Axis:
-        return Axis(name, mesh_of(**degrees).get_group(name) if degrees[name] > 1 else None)
+    def axis(name: str, degrees: Layout) -> Axis:
+        return Axis(name, dist.group.WORLD if name == "world" else mesh_of(degrees).get_group(name))
 
-    axes = {name: axis(name, **{name: getattr(plan, name) for name in AXES}) for name in AXES}
-    team = Axis("world", dist.group.WORLD)
+    mesh = assemble_mesh(plan, device, axis, own_images=own_images)
+    return replace(mesh, fsdp_mesh=mesh_of(weight_layout(plan))["fsdp"]) if plan.fsdp > 1 else mesh
+
+
+def assemble_mesh(plan: Plan, device: torch.device, make: Callable[[str, Layout], Axis], *, own_images: bool) -> Mesh:
+    """`make` is asked for the axes of several ranks."""
+
+    def axis(name: str, degrees: Layout) -> Axis:
+        return make(name, degrees) if degrees[name] > 1 else Axis(name)
+
+    axes = {name: axis(name, {name: getattr(plan, name) for name in AXES}) for name in AXES}
+    team = axis("world", {"world": plan.devices})
     if own_images and plan.dp > 1:
-        axes["dp"], team = Axis("dp"), axis("replica", dp=plan.dp, replica=plan.devices // plan.dp)
-    # Ranks with the same tp index hold the same weights, and FSDP spreads them over the nearest of those.
-    weights = {"copies": plan.devices // plan.tp // plan.fsdp, "fsdp": plan.fsdp, "tp": plan.tp}
-    fsdp_mesh = mesh_of(**weights)["fsdp"] if plan.fsdp > 1 else None
-    return Mesh(device, **axes, team=team, fsdp=axis("fsdp", **weights), fsdp_mesh=fsdp_mesh)
+        axes["dp"], team = Axis("dp"), axis("replica", {"dp": plan.dp, "replica": plan.devices // plan.dp})
+    return Mesh(device, **axes, team=team, fsdp=axis("fsdp", weight_layout(plan)), fsdp_mesh=None)
+
+
+def weight_layout(plan: Plan) -> Layout:
+    """Ranks with the same tp index hold the same weights, and FSDP spreads them over the nearest of those."""
+    return {"copies": plan.devices // plan.tp // plan.fsdp, "fsdp": plan.fsdp, "tp": plan.tp}
 
 
 def _let_gloo_finish() -> None:

@@ -38,14 +38,19 @@ def quicken_gelu(model: nn.Module) -> None:
 
 
 def _with_sigmoid(cls: Any) -> dict[str, Any]:
-    name, slope = "gelu" if cls is GELU else "forward", 2 * math.sqrt(2 / math.pi)
+    name = "gelu" if cls is GELU else "forward"
 
     def gelu(module: nn.Module, x: Tensor) -> Tensor:
         if x.device.type != "cpu" or x.dtype != torch.float32 or x.requires_grad or torch.compiler.is_compiling():
             return getattr(cls, name)(module, x)
-        return torch.addcmul(x.new_full((), slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
+        return gelu_by_sigmoid(x)
 
     return {name: gelu}
+
+
+def gelu_by_sigmoid(x: Tensor) -> Tensor:
+    slope = 2 * math.sqrt(2 / math.pi)
+    return torch.addcmul(x.new_full((), slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
 
 
 def spread_mlps(model: nn.Module, family: Family, parallel: ParallelAttention) -> None:

@@ -163,6 +163,8 @@ class Preset:
     """Returns the pipeline. It runs with parameters on the meta device."""
     call: Mapping[str, Any] = field(default_factory=dict)
     """Arguments of the pipeline's call, where its own defaults do not suit the preset."""
+    hub_ids: tuple[str, ...] = ()
+    """Models with this very architecture, which `estimate` then need not fetch."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -95,7 +95,7 @@ FLUX = Family(
     unbatched=UNBATCHED,
     patch=lambda config: 2,  # the pipeline packs 2x2 latents into a token
     presets={
-        "flux.1-dev": Preset(partial(build, tiny=False)),
+        "flux.1-dev": Preset(partial(build, tiny=False), hub_ids=("black-forest-labs/FLUX.1-dev",)),
         "flux-tiny": Preset(partial(build, tiny=True), components.tiny_call(max_sequence_length=64)),
     },
 )

@@ -93,7 +93,7 @@ FLUX2 = Family(
     unsupported=("kv_cache", "kv_cache_mode"),
     patch=lambda config: 2,
     presets={
-        "flux.2-dev": Preset(partial(build, tiny=False)),
+        "flux.2-dev": Preset(partial(build, tiny=False), hub_ids=("black-forest-labs/FLUX.2-dev",)),
         # The pipeline's system message alone takes 200 of the preset's one-character tokens.
         "flux2-tiny": Preset(partial(build, tiny=True), components.tiny_call(max_sequence_length=288)),
     },

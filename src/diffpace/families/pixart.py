@@ -70,7 +70,11 @@ PIXART = Family(
     shorten=without_padding,
     patch=lambda config: config.patch_size,
     presets={
-        "pixart-xl": Preset(partial(build, sigma=False, tiny=False), {"clean_caption": False}),
+        "pixart-xl": Preset(
+            partial(build, sigma=False, tiny=False),
+            {"clean_caption": False},
+            hub_ids=("PixArt-alpha/PixArt-XL-2-1024-MS",),
+        ),
         "pixart-sigma-xl": Preset(partial(build, sigma=True, tiny=False), {"clean_caption": False}),
         "pixart-tiny": Preset(partial(build, sigma=False, tiny=True), TINY_CALL),
         "pixart-sigma-tiny": Preset(partial(build, sigma=True, tiny=True), TINY_CALL),

@@ -90,7 +90,7 @@ QWEN_IMAGE = Family(
     batched_lists=("img_shapes",),
     patch=lambda config: config.patch_size,
     presets={
-        "qwen-image": Preset(partial(build, tiny=False)),
+        "qwen-image": Preset(partial(build, tiny=False), hub_ids=("Qwen/Qwen-Image",)),
         "qwen-image-tiny": Preset(partial(build, tiny=True), components.tiny_call()),
     },
 )

@@ -194,8 +194,8 @@ UNET = Family(
     strips=replace(STRIPS, residuals=_RESIDUALS),
     presets={
         "sd1.5": Preset(partial(build_sd, version=1, tiny=False)),
-        "sd2.1": Preset(partial(build_sd, version=2, tiny=False)),
-        "sdxl": Preset(partial(build_sdxl, tiny=False)),
+        "sd2.1": Preset(partial(build_sd, version=2, tiny=False), hub_ids=("stabilityai/stable-diffusion-2-1",)),
+        "sdxl": Preset(partial(build_sdxl, tiny=False), hub_ids=("stabilityai/stable-diffusion-xl-base-1.0",)),
         "sdxl-lightning": Preset(
             partial(build_sdxl, tiny=False, spacing="trailing"), {"num_inference_steps": 4, "guidance_scale": 0.0}
         ),

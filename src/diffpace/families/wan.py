@@ -104,8 +104,11 @@ WAN = Family(
     constants=(Constant("condition_embedder.{text,image}_embedder"), Constant("rope", ())),
     patch=lambda config: config.patch_size[1],
     presets={
-        "wan2.1-1.3b": Preset(partial(build, num_layers=30, num_attention_heads=12, ffn_dim=8960)),
-        "wan2.1-14b": Preset(build),
+        "wan2.1-1.3b": Preset(
+            partial(build, num_layers=30, num_attention_heads=12, ffn_dim=8960),
+            hub_ids=("Wan-AI/Wan2.1-T2V-1.3B-Diffusers",),
+        ),
+        "wan2.1-14b": Preset(build, hub_ids=("Wan-AI/Wan2.1-T2V-14B-Diffusers",)),
         "wan-tiny": Preset(
             partial(build, tiny=True, num_layers=2, num_attention_heads=4, attention_head_dim=12, ffn_dim=70),
             components.tiny_call(height=64, width=64, num_frames=9, max_sequence_length=64),

@@ -8,9 +8,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # Renamed in 2.13.
 all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+MODULE_CONTAINERS = "_modules", "_parameters", "_buffers"
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+"""A view that its schema does not declare as one."""
 
 IN_WRITTEN_ORDER: dict[str, Any] = {"reorder_for_locality": False, "reorder_for_peak_memory": False}
 """Options without which the compiler moves work out from between the start of an exchange and its wait."""
@@ -23,7 +28,15 @@ def is_profiling() -> bool:
 def identity_of(tensor: Tensor) -> tuple[object, ...]:
     """Equal for views of the same memory until one is written to. Writes are not counted under `inference_mode`."""
     writes = None if tensor.is_inference() else tensor._version
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, writes
+    device = tensor.device
+    storage = tensor.untyped_storage()._cdata if device.type == "meta" else None  # there, all begin at address 0
+    return tensor.data_ptr(), storage, tensor.shape, tensor.stride(), tensor.dtype, device, writes
+
+
+def written_arguments(operator: Any) -> tuple[tuple[int, str], ...]:
+    """The positions and names of the arguments that an operator changes."""
+    arguments = enumerate(operator._schema.arguments)
+    return tuple((at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -97,24 +97,27 @@ def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -
     replica, place = divmod(rank.index, plan.devices // replicas)
     steps = plan.steps or shape.steps or default_steps(opened)
 
-    def prepare() -> Callable[[], Any]:
-        arguments = call_arguments(opened, request.inputs, shape, shares(shape.batch, replicas)[replica])
-        torch.manual_seed(request.inputs.seed)  # for the pipelines that draw some noise without their generator
+    def prepare(run: int = 0) -> Callable[[], Any]:
+        own, first = shares(shape.batch, replicas)[replica], run * shape.batch * request.varies
+        arguments = call_arguments(opened, request.inputs, shape, range(first + own.start, first + own.stop))
+        torch.manual_seed(request.inputs.seed + first)  # for the pipelines that draw some noise without their generator
         return lambda: pipeline(**arguments)
 
     check_call(pipeline, call_arguments(opened, request.inputs, shape, range(shape.batch)))
     memory.reset_peak(rank.device)
-    count, runs = request.warmup + request.repeat, []
+    count, runs, made = request.warmup + request.repeat, [], []
     passes = count + (request.profiling is not None)
     with peers.refusals(plan):
         for index in range(count):
             activity = "first run" if index == 0 else "warming up" if index < request.warmup else "timing"
-            generate, output = prepare(), None  # the last output is not part of this run's peak
+            generate, output = prepare(index), None  # the last output is not part of this run's peak
             with observe(RunProgress(rank, activity, index, passes, steps), log := CacheLog()):
                 output, run = _timed(generate, rank, pipeline)
             runs.append(run)
+            if place == 0 and (request.varies or index == count - 1):
+                made.append(pictures_of(output))
     held = memory.peak_bytes(rank.device), memory.parameter_bytes(pipeline), memory.device_bytes(rank.device)
-    pictures = rank.collect(pictures_of(output) if place == 0 else None)
+    pictures = rank.collect(made)
     decisions = peers.cache_decisions(pipeline, steps or 0) if peers.is_peer(plan) and plan.cache else log.decisions
     all_decisions = rank.collect(decisions if replica == 0 else [])
     traces = []
@@ -126,7 +129,7 @@ def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -
         return None
 
     folder.mkdir(parents=True)
-    whole = np.concatenate([each for each in pictures if each is not None])
+    whole = np.concatenate([own[index] for index in range(len(made)) for own in pictures if own])
     np.save(folder / "output.npy", whole)
     for name, content in traces:
         (folder / name).write_bytes(content)
@@ -140,7 +143,7 @@ def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -
         height=whole.shape[-3],
         frames=whole.shape[1] if whole.ndim == 5 else None,
         steps=steps,
-        batch=len(whole),
+        batch=len(whole) // len(made),
         dtype=str(request.dtype),
         devices=plan.devices,
         threads=torch.get_num_threads(),
@@ -149,7 +152,7 @@ def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -
         seconds=[run.seconds for run in steady],
         median_seconds=median,
         stage_seconds={stage: statistics.median(run.stages[stage] for run in steady) for stage in STAGES},
-        images_per_second=len(whole) / median,
+        images_per_second=len(whole) / len(made) / median,
         peak_memory_bytes=peaks,
         parameter_bytes=parameters,
         device_memory_bytes=on_device if rank.device.type == "cuda" else None,

@@ -46,12 +46,14 @@ class Request(Struct, frozen=True, kw_only=True):
     warmup: int = 0
     repeat: int = 1
     profiling: Profiling | None = None
+    varies: bool = False
+    """Each run takes the next prompts and seeds, and the pictures of all are kept."""
 
 
 class Job(Struct, frozen=True, kw_only=True):
     """One plan, for one set of fresh workers. Its request has a dtype."""
 
-    task: Literal["measure", "record"]
+    task: Literal["measure", "record", "calibrate"]
     request: Request
     plan: str
     offload: bool = False

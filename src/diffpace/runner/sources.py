@@ -45,10 +45,13 @@ class Opened:
     sources: dict[nn.Module, Source] = field(default_factory=dict)
     """The hollow modules, each with what fills it."""
     call: Mapping[str, Any] = field(default_factory=dict)
+    prompts: list[str] = field(default_factory=list)
+    """Of the kind that the model was trained on."""
 
 
 class _Settings(msgspec.Struct, forbid_unknown_fields=True):
-    call: dict[str, Any]
+    call: dict[str, Any] = {}
+    prompts: list[str] = []
 
 
 def quieten_libraries() -> None:
@@ -212,16 +215,17 @@ def _open_folder(
         if is_ours and (source := checkpoint_source(module, home, variant)):
             given[name], sources[module] = module, source
     options = {"dtype": dtype, "variant": variant if keep_hollow else None, "use_safetensors": True}
-    return Opened(diffusers.DiffusionPipeline.from_pretrained(folder, **options, **given), sources, _read_call(folder))
+    pipeline, settings = diffusers.DiffusionPipeline.from_pretrained(folder, **options, **given), _read_settings(folder)
+    return Opened(pipeline, sources, settings.call, settings.prompts)
 
 
-def _read_call(folder: Path) -> dict[str, Any]:
+def _read_settings(folder: Path) -> _Settings:
     """A model that does not suit its pipeline's defaults, as flux-mini does not, may bring its own."""
     file = folder / "diffpace.json"
     if not file.is_file():
-        return {}
+        return _Settings()
     try:
-        return msgspec.convert(json.loads(file.read_bytes()), _Settings).call
+        return msgspec.convert(json.loads(file.read_bytes()), _Settings)
     except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f'{file} must be JSON such as {{"call": {{"height": 64}}}}: {error}.') from error
 

@@ -19,12 +19,13 @@ from diffpace.errors import InputError, PlanError, PlanWarning
 from diffpace.runner import machine, processor
 from diffpace.runner.channel import Channel, Failure
 from diffpace.runner.measuring import measure_job
+from diffpace.runner.probes import calibrate_job
 from diffpace.runner.rank import Rank
 from diffpace.runner.recording import record_job
 from diffpace.runner.request import Job
 from diffpace.runner.sources import quieten_libraries
 
-_TASKS = {"measure": measure_job, "record": record_job}
+_TASKS = {"measure": measure_job, "record": record_job, "calibrate": calibrate_job}
 
 
 def work(address: tuple[str, int], launch: int) -> None:

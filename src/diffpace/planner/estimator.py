@@ -1,0 +1,167 @@
+"""One request's estimates: its walks, priced for a kind of hardware and added up over stages and steps."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import msgspec
+from torch import nn
+
+from diffpace.engine.check import check_plan
+from diffpace.engine.compiled import suits_cuda_graphs
+from diffpace.engine.parts import parts_of
+from diffpace.engine.shares import shares
+from diffpace.errors import InputError, PlanError
+from diffpace.plan import Plan
+from diffpace.planner.events import Event, flops_of, peak_of, traffic_of
+from diffpace.planner.hardware import Hardware
+from diffpace.planner.kernels import check_dtype
+from diffpace.planner.schedule import roles
+from diffpace.planner.sharding import with_gathers
+from diffpace.planner.survey import Script, survey
+from diffpace.planner.timeline import BOUNDS, Seconds, Timeline
+from diffpace.planner.walks import StepWalks, Walks
+from diffpace.results.schema import Traffic
+from diffpace.results.search import Estimate
+from diffpace.runner.calls import call_arguments, check_call, deals_images
+from diffpace.runner.loading import skeleton
+from diffpace.runner.measuring import STAGES
+from diffpace.runner.memory import parameter_bytes
+from diffpace.runner.request import Request
+
+
+class _Part(NamedTuple):
+    """Some work of the first rank, which happens `times`."""
+
+    stage: str
+    events: list[Event]
+    seconds: Seconds
+    times: int = 1
+
+
+class Estimator:
+    def __init__(self, request: Request, hardware: Hardware, *, nodes: int = 1, limit: int | None = None) -> None:
+        """The request has a dtype and one shape. `limit` is the bytes that a rank may take, if not the device's."""
+        check_dtype(hardware, hardware.name, str(request.dtype))
+        self.request, self.hardware, self.nodes = request, hardware, nodes
+        self._unusable = max(round(hardware.memory_gib * 2**30) - limit, 0) if limit else 0
+        self.opened = skeleton(request)
+        self.pipeline, [self.shape] = self.opened.pipeline, request.shapes
+        self.parts = parts_of(self.pipeline)
+        check_call(self.pipeline, call_arguments(self.opened, request.inputs, self.shape, range(self.shape.batch)))
+        self._script, self._walks = cache(self._survey), cache(self._make_walks)
+
+    def for_hardware(self, hardware: Hardware) -> "Estimator":
+        """It shares this one's walks."""
+        other = copy.copy(self)
+        other.hardware = hardware
+        return other
+
+    @property
+    def script(self) -> Script:
+        """Of the whole batch."""
+        return self._script(self.shape.batch, None)
+
+    def estimate(self, plan: Plan, *, crops: bool = False, hit_rate: float = 0.5) -> Estimate:
+        """Raises PlanError if the plan does not suit the model."""
+        name, plan = str(plan), _as_ours(plan)
+        own_images = deals_images(self.pipeline, self.request, plan)
+        assumptions = check_plan(self.parts, replace(plan, attention=None), own_images=own_images)
+        images = len(shares(self.shape.batch, plan.dp if own_images else 1)[0])
+        walks, timeline = self._walks(images, plan.steps, own_images, crops), self._timeline(plan)
+        script, encoders, decoder, stages = walks.script, walks.encoders(plan), walks.decoder(plan), walks.steps(plan)
+        step_roles = roles(plan, len(script.steps), hit_rate)
+
+        whole = [*script.between.items(), ("encode", encoders.events), ("decode", decoder.events)]
+        parts = [_Part(stage, events, timeline.seconds(events)) for stage, events in whole]
+        for (kind, role), times in Counter(zip(walks.kinds, step_roles, strict=True)).items():
+            by_stage = [_sharded(dict(each.generations[kind])[role], each, plan) for each in stages]
+            graphs = self.hardware.kind == "cuda" and suits_cuda_graphs(plan)
+            priced = [timeline.seconds(events, compiles=plan.compile, graphs=graphs) for events in by_stage]
+            patches = (plan.pp_patches or plan.pp) if role == "usual" else 1
+            parts.append(_Part("denoise", by_stage[0], _pipelined(priced, patches), times))
+
+        others = self._other_parameters() + encoders.parameter_bytes + decoder.parameter_bytes
+        weights = [others + sum(u.bytes_on_a_rank(plan.fsdp) * u.times for u in each.units.values()) for each in stages]
+        peaks = []
+        for each, held in zip(stages, weights, strict=True):
+            for generation in each.generations.values():
+                denoising, carried = peak_of([_sharded(e, each, plan) for role, e in generation if role in step_roles])
+                decoding = carried + peak_of([decoder.events])[0]
+                peaks.append(held + max(peak_of([encoders.events])[0], script.held + max(denoising, decoding)))
+
+        if plan.cache:
+            assumptions.append(f"The cache is assumed to hit on {step_roles.count('hit')} of {len(step_roles)} steps.")
+        if plan.attention:
+            assumptions.append("Every attention kernel is assumed to run at the hardware file's rate.")
+        by_bound = {bound: sum(part.seconds[bound] * part.times for part in parts) for bound in BOUNDS}
+        stage_flops = {s: sum(flops_of(part.events) * part.times for part in parts if part.stage == s) for s in STAGES}
+        return Estimate(
+            plan=name,
+            devices=plan.devices,
+            approximate=not plan.is_exact,
+            seconds=sum(by_bound.values()),
+            stage_seconds={s: sum(sum(p.seconds.values()) * p.times for p in parts if p.stage == s) for s in STAGES},
+            images_per_second=self.shape.batch / sum(by_bound.values()),
+            bound=max(by_bound, key=by_bound.__getitem__),
+            seconds_by_bound=by_bound,
+            flops=sum(stage_flops.values()),
+            stage_flops=stage_flops,
+            traffic=_traffic(parts),
+            peak_memory_bytes=max(peaks),
+            parameter_bytes=max(weights),
+            fits=max(peaks) <= self.hardware.usable_bytes - self._unusable,
+            assumptions=assumptions,
+        )
+
+    def _survey(self, images: int, steps: int | None) -> Script:
+        shape = msgspec.structs.replace(self.shape, steps=steps or self.shape.steps)
+        return survey(self.pipeline, call_arguments(self.opened, self.request.inputs, shape, range(images)))
+
+    def _make_walks(self, images: int, steps: int | None, own_images: bool, crops: bool) -> Walks:
+        return Walks(self.pipeline, self._script(images, steps), own_images=own_images, crops=crops)
+
+    def _timeline(self, plan: Plan) -> Timeline:
+        hardware, nodes = self.hardware, min(self.nodes, plan.devices)
+        if plan.devices % nodes:
+            raise PlanError(f"{plan} has {plan.devices} devices, which {nodes} machines do not share evenly.")
+        for table, is_used in (("link", plan.devices > nodes), ("network", nodes > 1)):
+            if is_used and getattr(hardware, table) is None:
+                raise InputError(
+                    f"The hardware file of {hardware.name} has no [{table}], which {plan} needs. Add one, or "
+                    f"calibrate {'with more --devices' if table == 'link' else 'under torchrun on several machines'}."
+                )
+        has_all_cores = plan.devices == 1 and self.request.threads is None
+        return Timeline(hardware, (has_all_cores and hardware.alone) or hardware, plan.devices // nodes)
+
+    def _other_parameters(self) -> int:
+        parts = self.parts
+        walked = [*(model.module for model in parts.denoisers), *parts.encoders.values(), parts.vae]
+        return parameter_bytes(self.pipeline) - parameter_bytes(nn.ModuleList(filter(None, walked)))
+
+
+def _as_ours(plan: Plan) -> Plan:
+    if plan.engine not in ("diffpace", "stock"):
+        raise PlanError(f"Only diffpace's own plans and engine=stock can be walked. Time {plan} with diffpace bench.")
+    return Plan(tuned=False) if plan.engine == "stock" else plan
+
+
+def _sharded(events: list[Event], walks: StepWalks, plan: Plan) -> list[Event]:
+    return with_gathers(events, walks.units, plan) if plan.fsdp > 1 else events
+
+
+def _pipelined(stages: list[Seconds], patches: int) -> Seconds:
+    """The slowest stage sets the pace, and waits while one patch passes through the others."""
+    slowest = max(stages, key=lambda seconds: sum(seconds.values()))
+    others = sum(sum(seconds.values()) for seconds in stages) - sum(slowest.values())
+    return slowest | {"link": slowest["link"] + others / patches}
+
+
+def _traffic(parts: Iterable[_Part]) -> dict[str, Traffic]:
+    total: Counter[tuple[str, str]] = Counter()
+    for part in parts:
+        total.update({key: count * part.times for key, count in traffic_of(part.events).items()})
+    return {axis: Traffic(calls=total[axis, "calls"], bytes=total[axis, "bytes"]) for axis, _ in total}

@@ -1,0 +1,106 @@
+"""What a walk records: a rank's operators, exchanges and memory, in the order in which the host issues them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+Work = Literal["matrix", "attention", "convolution", "elementwise", "view"]
+
+Access = tuple[int, int]
+"""A storage's number and the bytes touched in it. Weights and other storages from before the walk have number 0."""
+
+
+class Operator(NamedTuple):
+    name: str
+    work: Work
+    flops: int = 0
+    reads: tuple[Access, ...] = ()
+    writes: tuple[Access, ...] = ()
+    elements: int = 0
+    """Of its first output."""
+    dtype: str = ""
+
+
+class Start(NamedTuple):
+    """A collective or a transfer, as `Axis` starts it."""
+
+    number: int
+    axis: str
+    op: str
+    sent: Access
+    ranks: tuple[int, ...]
+
+
+class Wait(NamedTuple):
+    number: int
+
+
+class Read(NamedTuple):
+    """The host waits for a value from the device."""
+
+
+class Hold(NamedTuple):
+    """Storage is allocated, or with negative bytes freed."""
+
+    storage: int
+    bytes: int
+
+
+class Block(NamedTuple):
+    """One of a model's repeated blocks. It stands for `times` like ones in a row, of which only it was walked."""
+
+    path: str
+    times: int
+    events: list["Event"]
+
+
+Event = Operator | Start | Wait | Read | Hold | Block
+
+
+def flattened(events: list[Event], times: int = 1) -> Iterator[tuple[Event, int]]:
+    """Each event but the blocks, with how often it happens."""
+    for event in events:
+        if isinstance(event, Block):
+            yield from flattened(event.events, times * event.times)
+        else:
+            yield event, times
+
+
+def flops_of(events: list[Event]) -> int:
+    return sum(event.flops * times for event, times in flattened(events) if isinstance(event, Operator))
+
+
+def traffic_of(events: list[Event]) -> Counter[tuple[str, str]]:
+    """By axis, "calls" and "bytes"."""
+    traffic: Counter[tuple[str, str]] = Counter()
+    for event, times in flattened(events):
+        if isinstance(event, Start):
+            traffic[event.axis, "calls"] += times
+            traffic[event.axis, "bytes"] += 0 if event.op == "recv" else event.sent[1] * times
+    return traffic
+
+
+def held_after(events: list[Event]) -> int:
+    return sum(event.bytes for event, _ in flattened(events) if isinstance(event, Hold))
+
+
+def peak_of(steps: list[list[Event]]) -> int:
+    """The most that is held at once over consecutive steps.
+
+    What a block leaves behind for a later step, such as stale keys, is held by each of the blocks that it stands for.
+    """
+    held = peak = 0
+    for_the_others: dict[int, int] = {}
+    for events in steps:
+        freed = {e.storage for e, _ in flattened(events) if isinstance(e, Hold) and e.bytes < 0}
+        for event in events:
+            inner, times = (event.events, event.times) if isinstance(event, Block) else ([event], 1)
+            holds = [each for each, _ in flattened(inner) if isinstance(each, Hold)]
+            held -= sum(for_the_others.pop(hold.storage, 0) for hold in holds if hold.bytes < 0)
+            kept = {hold.storage: hold.bytes * (times - 1) for hold in holds if hold.storage not in freed}
+            for_the_others |= kept
+            held += sum(kept.values())
+            for hold in holds:
+                held += hold.bytes
+                peak = max(peak, held)
+    return peak

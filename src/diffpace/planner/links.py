@@ -1,0 +1,39 @@
+"""How long a collective takes, within a machine and across machines."""
+
+import math
+
+from diffpace.planner.hardware import Link, Transfer
+
+
+def bytes_on_the_wire(op: str, sent: float, ranks: int) -> float:
+    """What one rank sends in a ring's or a pairwise algorithm, from the bytes of its input."""
+    return sent * {
+        "all_reduce": 2 * (ranks - 1) / ranks,
+        "all_gather": ranks - 1,
+        "all_to_all": (ranks - 1) / ranks,
+    }.get(op, 1)
+
+
+def rounds(op: str, ranks: int) -> float:
+    """How many latencies a small message takes."""
+    return 1 if op in ("send", "recv") else math.log2(ranks)
+
+
+def transfer_seconds(
+    op: str, sent: int, ranks: tuple[int, ...], per_machine: int, link: Link, network: Link
+) -> tuple[float, Link]:
+    """Also the slowest link that it crosses."""
+    neighbours = sum(rank // per_machine == ranks[0] // per_machine for rank in ranks)
+    wire = bytes_on_the_wire(op, sent, len(ranks))
+
+    def over(link: Link, size: float) -> float:
+        kind: Transfer = link.collectives.get("send" if op == "recv" else op, link)  # type: ignore[call-overload]
+        return kind.latency_us / 1e6 * rounds(op, len(ranks)) + size / (kind.gb_per_second * 1e9 * link.efficiency)
+
+    if neighbours == len(ranks):
+        return over(link, wire), link
+    if op == "all_to_all":
+        crossing = sent * (len(ranks) - neighbours) / len(ranks)
+    else:  # a ring of a collective can leave a machine through every member's port, and a plain send cannot
+        crossing = wire if op in ("send", "recv") else wire / neighbours
+    return max(over(network, crossing), over(link, wire) if neighbours > 1 else 0), network

@@ -1,0 +1,138 @@
+"""`tune`: what is refused at the start, and the folder in which a search is kept and resumed."""
+
+import hashlib
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from diffpace.errors import InputError
+from diffpace.plan import Plan
+from diffpace.planner import calibration, samples
+from diffpace.planner.estimator import Estimator
+from diffpace.planner.front import conclude
+from diffpace.planner.hardware import Hardware, read_hardware
+from diffpace.planner.space import check_space
+from diffpace.planner.trials import Trials
+from diffpace.planner.tuner import Tuner
+from diffpace.report.progress import Display
+from diffpace.results import files
+from diffpace.results.search import Goal, Search
+from diffpace.runner import launch, machine
+from diffpace.runner.calls import parameters_of
+from diffpace.runner.request import Request
+from diffpace.runner.session import Session, baseline_plan
+
+_HARDWARE = "hardware.toml"
+
+
+def tune(
+    request: Request,
+    goal: Goal,
+    out: Path | None,
+    display: Display,
+    *,
+    budget: float,
+    hardware: str | None,
+    baseline: str | None,
+) -> tuple[Search, Path] | None:
+    """A goal for 0 devices takes all. None on the ranks of torchrun that only follow."""
+    started = time.monotonic()
+    given = read_hardware(hardware) if hardware else None
+    with launch.Launcher() as launcher:
+        if launcher.rank > 0:
+            launcher.follow()
+            return None
+        goal = replace(goal, devices=goal.devices or launcher.world or machine.gpus() or 1)
+        check_space(goal.devices, Plan.parse(goal.keys))
+        if goal.objective == "throughput":
+            batch = math.ceil(request.shapes[0].batch / goal.devices) * goal.devices
+            request = replace(request, shapes=[replace(request.shapes[0], batch=batch)])
+        session = Session(launcher, request, [baseline_plan(baseline), Plan(dp=goal.devices)], display)
+        request = session.request
+        _check_goal(goal, request, baseline)
+        environment = machine.describe_environment(launcher.machines)
+        asked = request.model, request.inputs, request.shapes, request.dtype, request.threads, goal, given, baseline
+        question = hashlib.sha256(msgspec.json.encode([asked, environment.devices, environment.versions])).hexdigest()
+        fresh = Search(
+            model=request.model, inputs=request.inputs, environment=environment, goal=goal, question=question
+        )
+        with _opened(out, fresh) as (search, folder):
+            trials = Trials(session, search, folder, started=started, budget=budget)
+            search.warnings, search.dropped, search.best, search.front = list(session.warnings), [], None, []
+            search.finished = False
+            trials.save()
+            session.fetch_weights()
+            described = given or _this_machine(session, goal.devices, folder)
+            estimator = Estimator(
+                request,
+                described,
+                nodes=math.ceil(goal.devices / launcher.local_world) if launcher.machines > 1 else 1,
+                limit=goal.max_memory_bytes,
+            )
+            prompts = _prompts(request, estimator, search)
+            search.finished = is_whole = Tuner(estimator, trials, search, display, prompts, baseline).run()
+            search.warnings += ["The budget cut the search short. Run the same command again to go on."] * (
+                not is_whole
+            )
+            conclude(search)
+            trials.save()
+            return search, folder
+
+
+def _check_goal(goal: Goal, request: Request, baseline: str | None) -> None:
+    if goal.min_psnr is None and not Plan.parse(goal.keys).is_exact:
+        raise InputError(f"--with {goal.keys} changes the picture. Say by how much it may, with --min-psnr.")
+    if not baseline_plan(baseline).is_exact:
+        raise InputError(f"--baseline {baseline} is approximate, so nothing could be judged by it. Give an exact plan.")
+    if goal.min_psnr is not None and (request.model.random_weights or request.model.blocks):
+        raise InputError(
+            f"--min-psnr cannot be judged on {'random weights' if request.model.random_weights else 'a cropped model'}, "
+            "whose pictures say nothing about quality. Give a trained model, whole, or leave --min-psnr out."
+        )
+
+
+@contextmanager
+def _opened(out: Path | None, fresh: Search) -> Iterator[tuple[Search, Path]]:
+    if out is None or not (out / files.RESULT).is_file():
+        with files.result_folder(out) as folder:
+            try:
+                yield fresh, folder
+            except InputError:
+                if not fresh.trials:  # a refusal leaves no folder behind
+                    (folder / _HARDWARE).unlink(missing_ok=True)
+                    (folder / files.RESULT).unlink(missing_ok=True)
+                raise
+        return
+    try:
+        stored = msgspec.json.decode((out / files.RESULT).read_bytes(), type=Search)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{out} holds a result that is no search. Choose another --out.") from error
+    if (stored.format, stored.question) != (fresh.format, fresh.question):
+        raise InputError(
+            f"{out} holds a search with another model, options, devices or versions. Repeat its command to resume "
+            "it, or choose another --out."
+        )
+    yield stored, out
+
+
+def _this_machine(session: Session, devices: int, folder: Path) -> Hardware:
+    if not (file := folder / _HARDWARE).exists():
+        request = session.request
+        measured = calibration.measure(
+            session.launcher, devices, request.threads, session.display, dtype=request.dtype, turns=2
+        )
+        calibration.write(measured, file)
+    return read_hardware(str(file))
+
+
+def _prompts(request: Request, estimator: Estimator, search: Search) -> list[str]:
+    if "prompt" not in parameters_of(estimator.pipeline):
+        return []
+    if len(set(request.inputs.prompts)) == 1 and search.goal.min_psnr is not None:
+        search.warnings.append("With one prompt, quality was confirmed on other seeds only. Give several.")
+    return list(dict.fromkeys(request.inputs.prompts or estimator.opened.prompts or samples.PROMPTS))
