@@ -37,6 +37,8 @@ class Scene(NamedTuple):
 SCENES = [Scene(*words) for words in itertools.product(COLOURS, SHAPES, COLOURS) if words[0] != words[2]]
 PROMPTS = [scene.prompt(wording) for wording in WORDINGS for scene in SCENES]
 """Prompt i describes scene ``i % len(SCENES)``."""
+SAMPLE_PROMPTS = [scene.prompt() for scene in SCENES[3::5]]
+"""What `diffpace tune` judges the model by."""
 
 
 def coverage(shape: str, x: Tensor, y: Tensor, radius: Tensor, size: int) -> Tensor:

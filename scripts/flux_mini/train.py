@@ -14,7 +14,7 @@ import diffusers
 import text
 import torch
 import torch.distributed as dist
-from scenes import PROMPTS, SIZE
+from scenes import PROMPTS, SAMPLE_PROMPTS, SIZE
 from transformer import SHIFT, Phase, new_transformer, train
 from vae import trained_vae
 
@@ -60,7 +60,7 @@ def work(rank: int, meeting: str, folder: Path, fraction: float) -> None:
         pipeline.register_modules(vae=trained_vae(steps(VAE_STEPS)))
         pipeline.transformer.half()  # half the bytes; `from_pretrained` gives fp32 again
         pipeline.save_pretrained(folder)
-        (folder / "diffpace.json").write_text(json.dumps({"call": CALL}, indent=2) + "\n")
+        (folder / "diffpace.json").write_text(json.dumps({"call": CALL, "prompts": SAMPLE_PROMPTS}, indent=2) + "\n")
 
 
 def main() -> None:

@@ -36,7 +36,8 @@ def copy_without_storage(model: nn.Module, shells: Collection[nn.Module] = ()) -
         twin = copies[id(module)] = object.__new__(type(module))
         state = vars(twin)
         state |= {name: copy.copy(v) if isinstance(v, dict | set) else v for name, v in vars(module).items()}
-        for container, each in zip(MODULE_CONTAINERS, (of_module, of_tensor, of_tensor), strict=True):
+        copiers: tuple[Any, ...] = of_module, of_tensor, of_tensor
+        for container, each in zip(MODULE_CONTAINERS, copiers, strict=True):
             state[container] = {} if module in shells else {name: each(v) for name, v in state[container].items()}
         return twin
 

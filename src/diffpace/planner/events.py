@@ -84,8 +84,8 @@ def held_after(events: list[Event]) -> int:
     return sum(event.bytes for event, _ in flattened(events) if isinstance(event, Hold))
 
 
-def peak_of(steps: list[list[Event]]) -> int:
-    """The most that is held at once over consecutive steps.
+def peak_of(steps: list[list[Event]]) -> tuple[int, int]:
+    """The most that is held at once over consecutive steps, and what is still held after them.
 
     What a block leaves behind for a later step, such as stale keys, is held by each of the blocks that it stands for.
     """
@@ -94,8 +94,8 @@ def peak_of(steps: list[list[Event]]) -> int:
     for events in steps:
         freed = {e.storage for e, _ in flattened(events) if isinstance(e, Hold) and e.bytes < 0}
         for event in events:
-            inner, times = (event.events, event.times) if isinstance(event, Block) else ([event], 1)
-            holds = [each for each, _ in flattened(inner) if isinstance(each, Hold)]
+            times = event.times if isinstance(event, Block) else 1
+            holds = [each for each, _ in flattened([event]) if isinstance(each, Hold)]
             held -= sum(for_the_others.pop(hold.storage, 0) for hold in holds if hold.bytes < 0)
             kept = {hold.storage: hold.bytes * (times - 1) for hold in holds if hold.storage not in freed}
             for_the_others |= kept
@@ -103,4 +103,4 @@ def peak_of(steps: list[list[Event]]) -> int:
             for hold in holds:
                 held += hold.bytes
                 peak = max(peak, held)
-    return peak
+    return peak, held

@@ -27,6 +27,7 @@ class Kernels:
             rates: Rates = getattr(compute, work) or compute.matrix
             # A file without the rate was checked for the request's dtype, so this is a stray layer in another.
             curve = getattr(rates, _DTYPES.get(dtype, "fp32")) or rates.bf16 or rates.fp16 or rates.fp32
+            assert curve is not None
             arithmetic = flops / (at(curve, flops / 1e9) * 1e12 * rates.efficiency)
         elif name in compute.functions:
             arithmetic = elements / (at(compute.functions[name], elements / 1e6) * 1e9)
@@ -55,7 +56,7 @@ def compiled(events: list[Event]) -> list[Event]:
         else:
             runs.append([event])
 
-    last_read = {}
+    last_read: dict[int, int] = {}
     for index, run in enumerate(runs):
         for event in run if isinstance(run, list) else [run]:
             used = event.reads if isinstance(event, Operator) else [event.sent] if isinstance(event, Start) else []

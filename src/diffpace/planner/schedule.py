@@ -7,7 +7,7 @@ from diffpace.engine.cache import must_compute
 from diffpace.plan import Plan
 
 Role = Literal["first", "warm", "usual", "hit"]
-"""The first step also computes what is kept. A warm one is exact, or computed without measuring the cache's distance."""
+"""The first step also computes what is kept. A warm one is exact, or computed with no distance measured."""
 
 _MOST_ORDERS = 4
 

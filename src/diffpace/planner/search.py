@@ -90,9 +90,10 @@ def _check_goal(goal: Goal, request: Request, baseline: str | None) -> None:
     if not baseline_plan(baseline).is_exact:
         raise InputError(f"--baseline {baseline} is approximate, so nothing could be judged by it. Give an exact plan.")
     if goal.min_psnr is not None and (request.model.random_weights or request.model.blocks):
+        what = "random weights" if request.model.random_weights else "a cropped model"
         raise InputError(
-            f"--min-psnr cannot be judged on {'random weights' if request.model.random_weights else 'a cropped model'}, "
-            "whose pictures say nothing about quality. Give a trained model, whole, or leave --min-psnr out."
+            f"--min-psnr cannot be judged on {what}, whose pictures say nothing about quality. "
+            "Give a trained model, whole, or leave --min-psnr out."
         )
 
 

@@ -44,12 +44,12 @@ def with_gathers(events: list[Event], units: dict[str, Unit], plan: Plan) -> lis
         unit, number = units[block.path], next(NUMBERS)
         share = unit.bytes_on_a_rank(plan.fsdp)
         whole, storage = share * plan.fsdp, -number
-        start = [
+        start: list[Event] = [
             Operator("cat", "elementwise", 0, ((0, share),), ((0, share),)),
             Start(number, "fsdp", "all_gather", (0, share), ranks),
         ]
         copy_out = Operator("split_with_sizes_copy", "elementwise", 0, ((0, whole),), ((0, whole),))
-        inner = [*with_gathers(block.events, units, plan)]
+        inner = with_gathers(block.events, units, plan)
         if plan.overlap and unit.is_prefetched and not is_first:
             work = [*start, copy_out, *inner, Wait(number)]
         else:

@@ -1,6 +1,5 @@
 """From a rank's events to seconds: the host issues work, the device runs it in order, and links carry beside both."""
 
-from collections import Counter
 from typing import Any
 
 from diffpace.planner.events import Block, Event, Operator, Read, Start, Wait
@@ -26,7 +25,7 @@ class Timeline:
     def seconds(self, events: list[Event], *, compiles: bool = False, graphs: bool = False) -> Seconds:
         spent: Seconds = dict.fromkeys(BOUNDS, 0.0)
         host = device = 0.0
-        free_at: Counter[bool] = Counter()
+        free_at = {False: 0.0, True: 0.0}
         arrivals: dict[int, float] = {}
         is_its_own_host = self._hardware.kind == "cpu"
         for issuing, kind, *what in self._orders(events, compiles, graphs):
@@ -39,14 +38,14 @@ class Timeline:
                 device += what[0]
             elif kind is Start:
                 number, seconds, busy, is_network = what
-                arrivals[number] = free_at[is_network] = max(free_at[is_network], device) + seconds  # type: ignore[assignment]
+                arrivals[number] = free_at[is_network] = max(free_at[is_network], device) + seconds
                 spent["link"] += busy * seconds
                 device += busy * seconds
             elif kind is Wait and (arrival := arrivals.get(what[0], 0.0)) > device:
                 spent["link"] += arrival - device
                 device = arrival
         # What is sent for the next step may travel during that one, but the link has only so much time in each.
-        spent["link"] += max(max(free_at.values(), default=0.0) - device, 0.0)
+        spent["link"] += max(max(free_at.values()) - device, 0.0)
         return spent
 
     def _orders(self, events: list[Event], compiles: bool, graphs: bool, launch: float | None = None) -> list[_Order]:

@@ -44,8 +44,7 @@ class Tuner:
         self._scales: dict[str, float] = {}
         """For each stage, the measured time of the best exact plan over its estimate."""
         self._passed: dict[Plan, float] = {}
-        """The plans that met the goal so far, with their predicted seconds, which unlike measured ones are not noisy."""
-
+        """The plans that met the goal so far, with their predicted seconds, which are less noisy than measured ones."""
         self._was_cut_short = False
 
     def run(self) -> bool:
@@ -241,7 +240,8 @@ class Tuner:
 
     def _confirm(self) -> None:
         """On prompts and seeds that the search has not seen, since it picks what was lucky on its own."""
-        request, confirmed = sampling(self._request, self._prompts, "confirm"), []
+        request = sampling(self._request, self._prompts, "confirm")
+        confirmed: list[float] = []
         for index, plan in enumerate(sorted(self._passed, key=self._passed.__getitem__)[:_MOST_CONFIRMATIONS]):
             seconds = self._passed[plan]
             if (

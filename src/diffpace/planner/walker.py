@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import flop_registry
 
@@ -115,6 +115,8 @@ class Walker(TorchDispatchMode):
         to_host = kwargs.get("device") == HOST or (traits.name == "copy_" and args[0].device == HOST)
         if to_host or traits.needs_values or (traits.name == "index" and _selects(args)):
             return self._read(func, args, kwargs, to_host=to_host)
+        if traits.name == "cat" and all(isinstance(each, nn.Parameter) for each in inputs):
+            return self._move_weights(func(*args, **kwargs))
         if traits.written:
             given = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
             outputs = [each for each in given if isinstance(each, Tensor)]
@@ -142,6 +144,11 @@ class Walker(TorchDispatchMode):
                 _known_outputs[key] = [(each.shape, each.stride(), each.dtype) for each in outputs], is_single, flops
         self._hold(outputs)
         return result, outputs, flops
+
+    def _move_weights(self, joined: Tensor) -> Tensor:
+        """Fused layers take the place of their weights, once for all generations, and are held twice for a moment."""
+        self.events += [Hold(number := next(_NUMBERS), joined.nbytes), Hold(number, -joined.nbytes)]
+        return joined
 
     def _hold(self, tensors: list[Tensor]) -> None:
         for storage in (tensor.untyped_storage() for tensor in tensors):

@@ -1,4 +1,4 @@
-"""A script's calls, walked through the real engine under a plan. Plans that differ only elsewhere share a stage's walk."""
+"""A script's calls, walked through the real engine under a plan. Plans share the walks that they can."""
 
 import warnings
 from collections.abc import Callable

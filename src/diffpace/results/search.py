@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from diffpace.results.schema import FORMAT, Case, Model, Result, Traffic
 
@@ -100,8 +100,8 @@ class Search(Result, kw_only=True):
     best: str | None = None
     finished: bool = False
     seconds_spent: float = 0.0
-    front: list[Point] = []
+    front: list[Point] = field(default_factory=list)
     """Fastest first."""
-    trials: list[Trial] = []
-    estimates: list[Estimate] = []
-    dropped: list[Dropped] = []
+    trials: list[Trial] = field(default_factory=list)
+    estimates: list[Estimate] = field(default_factory=list)
+    dropped: list[Dropped] = field(default_factory=list)

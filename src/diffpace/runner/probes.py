@@ -57,7 +57,7 @@ class Timings(Struct, kw_only=True):
 def calibrate_job(job: Job, rank: Rank) -> Iterator[Timings | None]:
     """The whole set of probes is repeated, so that a slow moment touches one sample of each."""
     axes, samples = _axes(), defaultdict(list)
-    dtypes = [job.request.dtype] if job.request.dtype else list(DTYPES)
+    dtypes: list[str] = [job.request.dtype] if job.request.dtype else list(DTYPES)
     reserved = memory.peak_bytes(rank.device)
     with torch.no_grad():
         for turn in range(job.request.repeat):
@@ -133,7 +133,7 @@ def _series(device: torch.device, dtypes: list[str], axes: dict[str, Axis]) -> I
     for name, axis in axes.items():
         few, many = usual(axis.size * 16), usual(axis.size * ((1 << 25 if on_gpu else 1 << 19) // axis.size))
         for op, start in _collectives(axis).items():
-            yield f"{name}.{op}", iter([(each.nbytes, lambda s=start, x=each: s(x)()) for each in (few, many)])  # type: ignore[misc]
+            yield f"{name}.{op}", iter([(each.nbytes, lambda s=start, x=each: s(x)()) for each in (few, many)])
         exchange, product = (
             _collectives(axis)["all_to_all"],
             _matrix(usual, *(_MATRICES_ON_A_GPU if on_gpu else _MATRICES)[4])[1],

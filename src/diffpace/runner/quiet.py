@@ -7,6 +7,7 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 for _logger, _words in (
     ("torchao", "Failed to load"),  # its kernels for other GPUs; diffusers imports it wherever it is installed
+    ("bitsandbytes.backends.cpu.ops", "Failed to load"),
     ("torch.utils._pytree", "register_constant"),
     ("diffusers.quantizers.torchao.torchao_quantizer", "Unable to import"),  # classes for pickled checkpoints
 ):
