@@ -10,14 +10,16 @@ if TYPE_CHECKING:
     from diffpace.engine.apply import apply, reset
     from diffpace.families import register
     from diffpace.runner.profiling import profile
+    from diffpace.runner.timing import measure
     from diffpace.traces import analyze
 
-__all__ = ["Plan", "PlanError", "PlanWarning", "analyze", "apply", "profile", "register", "reset"]
+__all__ = ["Plan", "PlanError", "PlanWarning", "analyze", "apply", "measure", "profile", "register", "reset"]
 
 # Imported on first use, so that `import diffpace` does not import torch.
 _HOMES = {
     "analyze": "diffpace.traces",
     "apply": "diffpace.engine.apply",
+    "measure": "diffpace.runner.timing",
     "profile": "diffpace.runner.profiling",
     "register": "diffpace.families",
     "reset": "diffpace.engine.apply",

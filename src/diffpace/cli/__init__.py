@@ -1,46 +1,120 @@
 """The command line. Each command has a file of its own and returns its exit status."""
 
+import io
 import os
 import sys
-from importlib.metadata import version
+from contextlib import nullcontext, redirect_stdout
+from typing import Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
-from diffpace.cli import analyze, bench, calibrate, estimate, run, tune, verify
+from diffpace.cli import (
+    analyze,
+    bench,
+    calibrate,
+    compare,
+    config,
+    dialects,
+    env,
+    estimate,
+    models,
+    report,
+    run,
+    tune,
+    verify,
+)
+from diffpace.cli.invocation import Invocation, invoked, is_spokesman, tell_once
 from diffpace.errors import CaseError, InputError
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("diffpace")
+
 
 app = App(
     name="diffpace",
-    help="Run diffusers pipelines across devices, see where the time goes, and check that the picture is still right.",
-    version=lambda: version("diffpace"),
+    help="""Run diffusers pipelines across devices, see where the time goes, and check that the picture is still right.
+
+Example: `diffpace bench --plan ulysses=2 --plan steps=14 --profile`""",
+    help_epilogue="`--config FILE` reads any command's options from a TOML file.",
+    version=_version,
     default_parameter=Parameter(negative=()),
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-app.command(run.run, sort_key=0)
-app.command(bench.bench, sort_key=1)
-app.command(verify.verify, sort_key=2)
-app.command(analyze.analyze, sort_key=3)
-app.command(estimate.estimate, sort_key=4)
-app.command(calibrate.calibrate, sort_key=5)
-app.command(tune.tune, sort_key=6)
+
+
+def completion(shell: Literal["bash", "zsh", "fish", "powershell"], /) -> int:
+    """Print the script that makes a shell complete commands and options.
+
+    Example: `diffpace completion bash > ~/.local/share/bash-completion/completions/diffpace`
+    """
+    print(app.generate_completion(shell=shell))
+    return 0
+
+
+_COMMANDS = (
+    *(run.run, bench.bench, verify.verify, analyze.analyze, estimate.estimate, calibrate.calibrate, tune.tune),
+    *(compare.compare, report.report, models.models, env.env, completion),
+)
+for _place, _command in enumerate(_COMMANDS):
+    app.command(_command, sort_key=_place)
 
 
 def run_command(arguments: list[str]) -> int:
     """Exit status: 0 done; 1 a case or a check failed; 2 the input was refused; 130 interrupted."""
     try:
-        return app(arguments, exit_on_error=False, print_error=False) or 0
+        if {*app.help_flags, *app.version_flags}.intersection(arguments):
+            return _run(arguments)
+        runs = config.expand(app, dialects.translate(arguments))
+        return _run(runs[0].arguments) if len(runs) == 1 else _sweep(runs)
     except (CycloptsError, InputError, CaseError) as error:
-        # Under torchrun every process reads the same options. One tells, and the others must not end it before then.
-        if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
-            return 0
-        print(f"diffpace: {error}", file=sys.stderr)
-        return 1 if isinstance(error, CaseError) else 2
+        return _refuse(error)
     except KeyboardInterrupt:
         return 130
+
+
+def _run(arguments: list[str]) -> int:
+    with invoked(arguments):
+        return app(arguments, exit_on_error=False, print_error=False) or 0
+
+
+def _sweep(runs: list[Invocation]) -> int:
+    """One run that fails ends no other. With --json their documents are printed as one array."""
+    for each in runs:
+        app.parse_args(each.arguments, exit_on_error=False, print_error=False)
+    statuses, documents, as_json = [], [], "--json" in runs[0].arguments
+    for number, each in enumerate(runs, 1):
+        tell_once(f"sweep {number} of {len(runs)}: {each.label}")
+        with redirect_stdout(io.StringIO()) if as_json else nullcontext() as printed:
+            try:
+                statuses.append(_run(each.arguments))
+            except (InputError, CaseError) as error:
+                statuses.append(_refuse(error))
+        documents.append((printed.getvalue().strip() if printed else "") or "null")
+    if as_json:
+        print("[" + ",\n".join(documents) + "]")
+    return max(statuses)
+
+
+def _refuse(error: Exception) -> int:
+    tell_once(f"diffpace: {error}")
+    if not is_spokesman():  # the others must not end it before it has spoken
+        return 0
+    return 1 if isinstance(error, CaseError) else 2
 
 
 def main() -> None:
     import diffpace.runner.quiet  # noqa: F401
 
-    sys.exit(run_command(sys.argv[1:]))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack a prompt's letters
+    try:
+        status = run_command(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    sys.exit(status)

@@ -1,10 +1,12 @@
 """``diffpace analyze``."""
 
-import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
+
+from diffpace.cli.invocation import command_to_repeat
+from diffpace.errors import InputError
 
 
 def analyze(
@@ -12,31 +14,53 @@ def analyze(
     layout: str | None = None,
     against: Annotated[list[Path] | None, Parameter(negative="")] = None,
     comm_kernel: Annotated[list[str] | None, Parameter(negative="")] = None,
+    out: Path | None = None,
     json: Annotated[bool, Parameter(negative="")] = False,
 ) -> int:
     """Say where the time went in profiler traces, who waited for whom, and what to try.
 
     Reads the traces of the PyTorch profiler (CUDA, ROCm, CPU), of Ascend and of JAX.
 
+    Example: `diffpace analyze traces/ --layout tp=2,dp=4`
+
     Args:
         paths: The traces of one run: a file, several, or a folder with one for each rank.
         layout: Degrees of the axes, innermost first, as in tp=2,pp=2,dp=2. Names groups that the traces do not.
         against: The traces of an earlier run. Says which phases, layers and axes changed since.
         comm_kernel: A regular expression for kernels that communicate, besides the known ones. May be repeated.
+        out: The folder for report.html and analysis.json. Default: a new one under runs/, and with --json none.
         json: Print the whole analysis as one JSON document.
     """
     import msgspec
 
     from diffpace import traces
 
-    analysis = traces.analyze(paths, layout=layout, against=against, comm_kernels=comm_kernel or ())
+    options: dict[str, Any] = {"layout": layout, "against": against, "comm_kernels": comm_kernel or ()}
+    if json and out is None:
+        print(msgspec.json.encode(traces.analyze(paths, **options)).decode())
+        return 0
+
+    from diffpace.report.analysis import print_analysis
+    from diffpace.report.page import save_page
+    from diffpace.report.profiles import read_profile, save_profile
+    from diffpace.report.terminal import error_console, output_console
+    from diffpace.results.files import PAGE, check_result_folder
+
+    if out := out and out.expanduser():
+        check_result_folder(out)
+    profile, console = read_profile(paths, **options), error_console() if json else output_console()
+    profile.command = command_to_repeat()
     if json:
-        sys.stdout.flush()
-        sys.stdout.buffer.write(msgspec.json.encode(analysis) + b"\n")
+        print(
+            msgspec.json.encode({name: getattr(profile, name) for name in traces.Analysis.__struct_fields__}).decode()
+        )
     else:
-        from rich.console import Console
-
-        from diffpace.report.analysis import print_analysis
-
-        print_analysis(Console(), analysis)
+        print_analysis(console, profile)
+    try:
+        folder = save_profile(profile, out)
+        console.print(f"\nThe report: {save_page(profile, folder, folder / PAGE)}", soft_wrap=True)
+    except InputError as error:
+        if out:
+            raise
+        error_console().print(f"No report was written. {error}", soft_wrap=True)  # the analysis stands all the same
     return 0

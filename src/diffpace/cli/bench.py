@@ -1,7 +1,8 @@
 from pathlib import Path
 from typing import Annotated
 
-from diffpace.cli.options import Baseline, Json, ModelName, Options, ProfileOptions, at_least, repeated
+from diffpace.cli.invocation import command_to_repeat
+from diffpace.cli.options import Baseline, Export, Json, ModelName, Options, ProfileOptions, at_least, repeated
 from diffpace.errors import InputError
 from diffpace.plan import Plan
 from diffpace.runner import forking
@@ -17,7 +18,9 @@ def bench(
     baseline: Baseline = None,
     no_baseline: bool = False,
     warmup: int = 1,
-    repeat: int = 3,
+    repeat: int = 5,
+    rounds: int = 1,
+    export: Annotated[list[Export] | None, repeated()] = None,
     json: Json = False,
     options: Options | None = None,
     profile_options: ProfileOptions | None = None,
@@ -26,21 +29,28 @@ def bench(
 
     Example: `diffpace bench black-forest-labs/FLUX.1-dev --plan ulysses=2 --plan tp=2 --size 1024 --profile`
 
+    It also takes the flags of cache-dit's examples and of ColossalAI's benchmark, and prints them in our spelling.
+
     Parameters
     ----------
     plan
         A plan such as ulysses=2 or tp=2,cfg=2. Repeat it for several.
     out
-        The folder for result.json, images and traces. Default: a new one under runs/.
+        The folder for report.html, result.json, images and traces. Default: a new one under runs/.
     no_baseline
         Run only the plans, and check no picture.
     warmup
         Runs before the timed ones. The very first is reported apart.
     repeat
         Timed runs.
+    rounds
+        Run all plans this many times in turn, with fresh workers, so that a change in the machine favours none.
+    export
+        Also write the result in this format. Repeat it for several.
     """
     at_least("warmup", warmup, 0)
     at_least("repeat", repeat, 1)
+    at_least("rounds", rounds, 1)
     if baseline and no_baseline:
         raise InputError("--baseline and --no-baseline contradict each other. Keep one.")
     plans = [Plan.parse(text) for text in plan or []]
@@ -50,17 +60,29 @@ def bench(
     )
     forking.warm_up()
 
-    from diffpace.report.bench import output_console, print_bench
+    from diffpace.report.bench import print_bench
+    from diffpace.report.exports import export_into
+    from diffpace.report.page import save_page
+    from diffpace.report.profiles import read_profiles
     from diffpace.report.progress import Display
-    from diffpace.results.files import to_json
+    from diffpace.report.terminal import output_console
+    from diffpace.results.files import PAGE, to_json
     from diffpace.runner import bench as runner
 
-    finished = runner.bench(request, plans, out, Display(), baseline=baseline, compare=not no_baseline)
+    display, command, out = Display(), command_to_repeat(), out and out.expanduser()
+    finished = runner.bench(
+        request, plans, out, display, baseline=baseline, compare=not no_baseline, rounds=rounds, command=command
+    )
     if finished is None:
         return 0
     result, folder = finished
+    profiles, console = read_profiles(result, folder), display.console if json else output_console()
     if json:
         print(to_json(result))
     else:
-        print_bench(output_console(), result, folder)
+        print_bench(console, result, folder, profiles)
+    console.print(f"The report: {save_page(result, folder, folder / PAGE, profiles)}", soft_wrap=True)
+    for format in dict.fromkeys(export or ()) if any(case.status == "ok" for case in result.cases) else ():
+        for path in export_into(folder, result, format):
+            console.print(f"Exported: {path}", soft_wrap=True)
     return runner.exit_status(result)

@@ -4,15 +4,19 @@ import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
 from diffpace.errors import InputError
+from diffpace.results.prompts import read_prompts
 from diffpace.results.schema import Inputs, Model
+from diffpace.results.typed import read_duration
 from diffpace.runner.request import Dtype, Profiling, Request, Shape, read_assignments
 
 MAX_SIDE = 32768
+_BATCH_FROM_A_FILE = 16
+"""Files hold thousands of prompts, which no call could take."""
 
 _DTYPES: dict[str, Dtype] = {
     **dict.fromkeys(("fp32", "float32"), "fp32"),
@@ -26,6 +30,7 @@ _GENERATION, _MODEL, _RUNNING, PROFILING = (
 ModelName = Annotated[
     str, Parameter(help="A Hub id, a folder, file.py:function that returns a pipeline, flux-mini, or random:NAME.")
 ]
+Export = Literal["markdown", "csv", "maxdiffusion", "colossalai"]
 Json = Annotated[bool, Parameter(help="Print one JSON document on standard output, and nothing else.")]
 Baseline = Annotated[
     str | None,
@@ -43,6 +48,8 @@ def repeated(**more: Any) -> Parameter:
 class Options:
     prompt: Annotated[list[str], repeated(group=_GENERATION)] = field(default_factory=list)
     """Repeat it for several; the images of a batch take them in turn."""
+    prompts: Annotated[Path | None, Parameter(group=_GENERATION)] = None
+    """A file of them: text with one a line, CSV, TSV, JSON or JSON Lines."""
     negative_prompt: Annotated[str | None, Parameter(group=_GENERATION)] = None
     """What to steer away from."""
     size: Annotated[list[str], repeated(group=_GENERATION)] = field(default_factory=list)
@@ -52,7 +59,7 @@ class Options:
     steps: Annotated[int | None, Parameter(group=_GENERATION)] = None
     """Denoising steps. Default: the pipeline's."""
     batch: Annotated[int | None, Parameter(group=_GENERATION)] = None
-    """Images in one call. Default: one for each prompt."""
+    """Images in one call. Default: one for each prompt, and up to 16 from a file."""
     guidance: Annotated[float | None, Parameter(group=_GENERATION)] = None
     """The guidance scale."""
     seed: Annotated[int, Parameter(group=_GENERATION)] = 0
@@ -83,24 +90,32 @@ class Options:
 
     threads: Annotated[int | None, Parameter(group=_RUNNING)] = None
     """CPU threads for each rank. Default: the cores, divided among a plan's ranks."""
-    timeout: Annotated[float | None, Parameter(group=_RUNNING)] = None
-    """End a case after this many seconds."""
+    timeout: Annotated[str | float | None, Parameter(group=_RUNNING)] = None
+    """End a case after so many seconds, or a time such as 10m."""
 
     def request(self, model: str, *, several_sizes: bool = False, **more: Any) -> Request:
         for name in ("frames", "steps", "batch", "blocks", "threads"):
             at_least(name, getattr(self, name), 1)
         if not 0 <= self.seed < 2**62:
             raise InputError(f"--seed takes a whole number from 0 to 2^62, not {self.seed}.")
-        if self.timeout is not None and not 0 < self.timeout < math.inf:
-            raise InputError(f"--timeout takes a positive number of seconds, not {self.timeout}.")
         if self.guidance is not None and not math.isfinite(self.guidance):
             raise InputError(f"--guidance takes a finite number, not {self.guidance}.")
         if self.dtype is not None and self.dtype.lower() not in _DTYPES:
             raise InputError(f"--dtype is fp32, bf16 or fp16, not {self.dtype!r}.")
-        batch = self.batch or len(self.prompt) or 1
+        if self.prompt and self.prompts:
+            raise InputError("--prompt and --prompts both give the prompts. Keep one.")
+        prompts = read_prompts(self.prompts) if self.prompts else self.prompt
+        for prompt in (*prompts, self.negative_prompt or ""):
+            if re.search("[\ud800-\udfff]", prompt):
+                raise InputError(
+                    f"The prompt {prompt!r} is not whole UTF-8 text. Mend it, or check the terminal's encoding."
+                )
+        batch = self.batch or len(self.prompt) or min(len(prompts), _BATCH_FROM_A_FILE) or 1
         if batch < len(self.prompt):
             raise InputError(f"--batch {batch} would leave some of the {len(self.prompt)} prompts out. Raise it.")
-        sizes: list[tuple[int | None, int | None]] = [*dict.fromkeys(map(read_size, self.size))] or [(None, None)]
+        sizes: list[tuple[int | None, int | None]] = [
+            *dict.fromkeys(size for text in self.size for size in read_sizes(text))
+        ] or [(None, None)]
         if len(sizes) > 1 and not several_sizes:
             raise InputError("This command takes one --size. diffpace bench takes several.")
         return Request(
@@ -115,7 +130,7 @@ class Options:
                 loras=[read_lora(lora) for lora in self.lora],
             ),
             inputs=Inputs(
-                prompts=self.prompt,
+                prompts=prompts,
                 negative_prompt=self.negative_prompt,
                 guidance=self.guidance,
                 seed=self.seed,
@@ -126,7 +141,7 @@ class Options:
             shapes=[Shape(width=w, height=h, frames=self.frames, steps=self.steps, batch=batch) for w, h in sizes],
             dtype=_DTYPES[self.dtype.lower()] if self.dtype else None,
             threads=self.threads,
-            timeout=self.timeout,
+            timeout=None if self.timeout is None else read_duration(str(self.timeout), "--timeout"),
             **more,
         )
 
@@ -164,9 +179,20 @@ def at_least(option: str, value: int | None, lowest: int) -> None:
         raise InputError(f"--{option} takes a whole number from {lowest} up, not {value}.")
 
 
+def read_sizes(text: str) -> list[tuple[int, int]]:
+    """One, or several after commas. Bare numbers there could be a width and a height, or digits in groups."""
+    items = [item.strip() for item in re.split("[,;]", text) if item.strip()]
+    is_a_pair = len(items) == 2 and all(map(str.isdecimal, items))
+    if is_a_pair or re.search(r"(?<![0-9])[0-9],[0-9]{3}", text):
+        raise InputError(
+            f"--size {text} could be one size or several. Write one as 1024x768, and repeat --size for several."
+        )
+    return [read_size(item) for item in items or [text]]
+
+
 def read_size(text: str) -> tuple[int, int]:
     found = re.fullmatch(
-        r"\s*([0-9]{1,9})\s*(?:[x\N{MULTIPLICATION SIGN}*]\s*([0-9]{1,9})\s*)?(?:px\s*)?", text.lower()
+        r"\s*([0-9]{1,9})\s*(?:(?:px\s*)?[x\N{MULTIPLICATION SIGN}*]\s*([0-9]{1,9})\s*)?(?:px\s*)?", text.lower()
     )
     if not found:
         raise InputError(f"--size takes 1024, or width x height as in 2048x1024, not {text!r}.")

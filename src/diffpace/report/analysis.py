@@ -6,7 +6,9 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from diffpace.report.analysis_tables import plain, tables
+from diffpace.report.analysis_tables import MOST_ROWS, tables
+from diffpace.report.answer import describe_ranks
+from diffpace.report.terminal import plain, table_of
 from diffpace.traces.schema import Analysis, Finding
 from diffpace.traces.units import format_time
 
@@ -14,15 +16,13 @@ _FINDINGS_SHOWN = 6
 
 
 def print_analysis(console: Console, analysis: Analysis) -> None:
-    ranks = analysis.ranks
-    devices = " and ".join(sorted({rank.device.upper() for rank in ranks}))
-    longest = format_time(max(rank.span_us for rank in ranks))
-    console.print(Text(f"{len(ranks)} rank{'s' * (len(ranks) > 1)} on {devices}, {longest}\n", "bold"))
+    console.print(Text(f"{describe_ranks(analysis)}\n", "bold"))
     print_findings(console, analysis.findings, _FINDINGS_SHOWN)
-    for title, table, note in tables(analysis):
-        console.print(Text(f"\n{title}", "bold"))
-        console.print(table)
-        if note:
+    for section in tables(analysis):
+        console.print(Text(f"\n{section.title}", "bold"))
+        console.print(table_of(section._replace(rows=section.rows[:MOST_ROWS])))
+        more = f"{len(section.rows) - MOST_ROWS} more rows are in --json. " if len(section.rows) > MOST_ROWS else ""
+        if note := (more + section.note).strip():
             console.print(plain(note, "dim"))
     if analysis.warnings:
         console.print()

@@ -4,55 +4,40 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from rich import box
-from rich.table import Table
-from rich.text import Text
-
+from diffpace.report.words import Row, Section
 from diffpace.traces.schema import Analysis, Region
 from diffpace.traces.units import format_bytes, format_time
 
-_MOST_ROWS = 16
+MOST_ROWS = 16
+"""In a terminal."""
 _MOST_STEPS = 8
 _MATRIX_COLUMNS = 6
 _NAME_WIDTH = 36
 
 _Item = TypeVar("_Item")
-_Row = dict[str, str | None]
-
-
-class Section(NamedTuple):
-    title: str
-    table: Table
-    note: str
-
-
-def plain(text: str, style: str = "") -> Text:
-    """Names come from traces, so they may hold neither markup nor control characters."""
-    return Text("".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text), style)
 
 
 def tables(analysis: Analysis) -> Iterator[Section]:
-    for build in (_changes, _ranks, _hosts, _axes, _matrix, _phases, _layers, _regions_by_axis, _training, _kernels):
+    for build in (
+        changes_table,
+        ranks_table,
+        hosts_table,
+        axes_table,
+        _matrix,
+        phases_table,
+        layers_table,
+        regions_by_axis_table,
+        training_table,
+        kernels_table,
+    ):
         yield from build(analysis)
 
 
-def _section(title: str, rows: Sequence[_Row], note: str = "", text: Sequence[str] = ()) -> Iterator[Section]:
-    """The first column and those in ``text`` hold names. A column in which nothing is known is left out."""
-    columns = [name for name in (rows[0] if rows else ()) if any(row[name] is not None for row in rows)]
-    if len(columns) < 2:
-        return
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="dim")
-    for name in columns:
-        if name == columns[0] or name in text:
-            table.add_column(plain(name), overflow="fold")
-        else:
-            table.add_column(plain(name), justify="right", no_wrap=True)
-    for row in rows[:_MOST_ROWS]:
-        table.add_row(*(plain(row[name] or "-") for name in columns))
-    more = f"{len(rows) - _MOST_ROWS} more rows are in --json. " if len(rows) > _MOST_ROWS else ""
-    yield Section(title, table, (more + note).strip())
+def _section(title: str, rows: Sequence[Row], note: str = "", text: Sequence[str] = ()) -> Iterator[Section]:
+    if len((section := Section(title, rows, note.strip(), text)).columns) > 1:
+        yield section
 
 
 def _time(microseconds: float | None) -> str | None:
@@ -67,15 +52,15 @@ def _short(name: str) -> str:
     return name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 3]}..."
 
 
-def _grouped(items: Iterable[_Item], key: Callable[[_Item], str]) -> dict[str, list[_Item]]:
+def grouped(items: Iterable[_Item], key: Callable[[_Item], str]) -> dict[str, list[_Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
     return groups
 
 
-def _changes(analysis: Analysis) -> Iterator[Section]:
-    rows: list[_Row] = [
+def changes_table(analysis: Analysis) -> Iterator[Section]:
+    rows: list[Row] = [
         {
             "what": "whole run" if each.kind == "run" else f"{each.kind} {each.name}",
             "before": _time(each.before_us),
@@ -88,12 +73,12 @@ def _changes(analysis: Analysis) -> Iterator[Section]:
     return _section("Changes", rows, "No phase, layer or axis changed by 5% or more." if len(rows) == 1 else "")
 
 
-def _ranks(analysis: Analysis) -> Iterator[Section]:
+def ranks_table(analysis: Analysis) -> Iterator[Section]:
     late = {straggler.rank for straggler in analysis.stragglers}
     alone = not analysis.dimensions
     # If not all fit, the stragglers should be among those that do.
-    ranks = sorted(analysis.ranks, key=lambda rank: len(analysis.ranks) > _MOST_ROWS and rank.rank not in late)
-    rows: list[_Row] = [
+    ranks = sorted(analysis.ranks, key=lambda rank: len(analysis.ranks) > MOST_ROWS and rank.rank not in late)
+    rows: list[Row] = [
         {
             "rank": f"{rank.rank}{' late' * (rank.rank in late)}",
             "span": _time(rank.span_us),
@@ -109,8 +94,8 @@ def _ranks(analysis: Analysis) -> Iterator[Section]:
     return _section("Ranks", rows)
 
 
-def _hosts(analysis: Analysis) -> Iterator[Section]:
-    rows: list[_Row] = [
+def hosts_table(analysis: Analysis) -> Iterator[Section]:
+    rows: list[Row] = [
         {
             "rank": str(rank.rank),
             "launch gaps": _time(rank.launch_gap_us),
@@ -127,8 +112,8 @@ def _hosts(analysis: Analysis) -> Iterator[Section]:
     return _section("Memory" if on_cpu else "Launching and memory", rows, note)
 
 
-def _axes(analysis: Analysis) -> Iterator[Section]:
-    rows: list[_Row] = [
+def axes_table(analysis: Analysis) -> Iterator[Section]:
+    rows: list[Row] = [
         {
             "axis": axis,
             "calls": str(each.calls),
@@ -147,7 +132,7 @@ def _axes(analysis: Analysis) -> Iterator[Section]:
 
 def _matrix(analysis: Analysis) -> Iterator[Section]:
     cells = {}
-    for ends, links in _grouped(analysis.matrix, lambda link: f"{link.source} to {link.target}").items():
+    for ends, links in grouped(analysis.matrix, lambda link: f"{link.source} to {link.target}").items():
         cells[ends] = "~" * (not all(link.measured for link in links)) + format_bytes(sum(each.bytes for each in links))
     note = "~ is modelled: the size is recorded, the route is not." if "~" in "".join(cells.values()) else ""
     sources = sorted({link.source for link in analysis.matrix})
@@ -156,14 +141,14 @@ def _matrix(analysis: Analysis) -> Iterator[Section]:
         links = sorted(analysis.matrix, key=lambda link: -link.bytes)
         busiest = dict.fromkeys(f"{link.source} to {link.target}" for link in links)
         return _section("Traffic", [{"ranks": ends, "sent": cells[ends]} for ends in busiest], note)
-    rows: list[_Row] = [
+    rows: list[Row] = [
         {"from": str(source)} | {f"to {target}": cells.get(f"{source} to {target}") for target in targets}
         for source in sources
     ]
     return _section("Traffic", rows, note)
 
 
-def _region_row(regions: list[Region], count: int) -> _Row:
+def _region_row(regions: list[Region], count: int) -> Row:
     """``count`` is what to divide the regions' times by."""
     communicates = any(region.comm_us for region in regions)
     backward = [region.backward_us for region in regions if region.backward_us is not None]
@@ -177,26 +162,26 @@ def _region_row(regions: list[Region], count: int) -> _Row:
     }
 
 
-def _phases(analysis: Analysis) -> Iterator[Section]:
+def phases_table(analysis: Analysis) -> Iterator[Section]:
     note = "Means over ranks." if len(analysis.ranks) > 1 else ""
-    phases, steps = (_grouped(each, lambda region: region.name) for each in (analysis.phases, analysis.steps))
+    phases, steps = (grouped(each, lambda region: region.name) for each in (analysis.phases, analysis.steps))
     if len(steps) > _MOST_STEPS:
         slowest = sorted(steps, key=lambda name: -fmean(step.time_us for step in steps[name]))[: _MOST_STEPS // 2]
         note = f"The {len(slowest)} slowest of {len(steps)} steps, and the mean of all. {note}"
         steps = {name: steps[name] for name in steps if name in slowest} | {"mean step": analysis.steps}
-    rows: list[_Row] = [{"": name} | _region_row(each, len(each)) for name, each in (phases | steps).items()]
+    rows: list[Row] = [{"": name} | _region_row(each, len(each)) for name, each in (phases | steps).items()]
     return _section("Phases and steps", rows, note)
 
 
-def _families(layers: list[Region]) -> dict[str, list[Region]]:
-    return _grouped(layers, lambda layer: re.sub(r"[._]\d+$", "", layer.name))
+def layer_families(layers: list[Region]) -> dict[str, list[Region]]:
+    return grouped(layers, lambda layer: re.sub(r"[._]\d+$", "", layer.name))
 
 
-def _layers(analysis: Analysis) -> Iterator[Section]:
+def layers_table(analysis: Analysis) -> Iterator[Section]:
     """Layers that differ only in their number share a row, which gives one call of one of them."""
-    rows: list[_Row] = []
-    for family, layers in _families(analysis.layers).items():
-        by_name = _grouped(layers, lambda layer: layer.name)
+    rows: list[Row] = []
+    for family, layers in layer_families(analysis.layers).items():
+        by_name = grouped(layers, lambda layer: layer.name)
         slowest = max(by_name, key=lambda name: fmean(layer.time_us / layer.calls for layer in by_name[name]))
         rows.append(
             {"layer": f"{_short(family)}{'*' * (layers[0].source == 'inferred')} x{len(by_name)}"}
@@ -210,9 +195,9 @@ def _layers(analysis: Analysis) -> Iterator[Section]:
     return _section("Layers", rows, note)
 
 
-def _regions_by_axis(analysis: Analysis) -> Iterator[Section]:
-    rows: list[_Row] = []
-    for name, regions in (_grouped(analysis.phases, lambda phase: phase.name) | _families(analysis.layers)).items():
+def regions_by_axis_table(analysis: Analysis) -> Iterator[Section]:
+    rows: list[Row] = []
+    for name, regions in (grouped(analysis.phases, lambda phase: phase.name) | layer_families(analysis.layers)).items():
         ranks = len({region.rank for region in regions})
         times = {axis: sum(each.comm_by_axis_us.get(axis, 0) for each in regions) for axis in analysis.dimensions}
         if any(times.values()):
@@ -220,8 +205,8 @@ def _regions_by_axis(analysis: Analysis) -> Iterator[Section]:
     return _section("Communication by phase, layer and axis", rows)
 
 
-def _training(analysis: Analysis) -> Iterator[Section]:
-    rows: list[_Row] = [
+def training_table(analysis: Analysis) -> Iterator[Section]:
+    rows: list[Row] = [
         {
             "rank": str(each.rank),
             "stages": ",".join(map(str, each.stages)) if each.stages and each.bubble_us is not None else None,
@@ -237,9 +222,9 @@ def _training(analysis: Analysis) -> Iterator[Section]:
     return _section("Training", rows)
 
 
-def _kernels(analysis: Analysis) -> Iterator[Section]:
+def kernels_table(analysis: Analysis) -> Iterator[Section]:
     rank = max(analysis.ranks, key=lambda rank: rank.compute_us)
-    rows: list[_Row] = [
+    rows: list[Row] = [
         {
             "kind": kind,
             "time": _time(each.total_us),

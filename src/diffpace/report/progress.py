@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from diffpace.report.terminal import error_console
 
 
 class Display:
     """A bar on a terminal. Elsewhere, a line whenever the activity changes."""
 
     def __init__(self) -> None:
-        self.console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+        self.console = error_console()
 
     def log(self, text: str) -> None:
         if text.strip():

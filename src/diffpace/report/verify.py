@@ -4,12 +4,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from diffpace.report.bench import counted, describe_model
+from diffpace.report.words import counted, describe_model, plan_name
 from diffpace.results.schema import Difference, Verdict
 
 
 def print_verdict(console: Console, verdict: Verdict) -> None:
-    baseline = "stock" if verdict.baseline == "engine=stock" else verdict.baseline
+    baseline = plan_name(verdict.baseline)
     console.print(f"{describe_model(verdict.model)} in {verdict.dtype}", style="bold", soft_wrap=True)
     for warning in verdict.warnings:
         console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)

@@ -1,6 +1,7 @@
 """Writing results and pictures. Nothing that was there before is ever overwritten."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -12,13 +13,17 @@ import numpy as np
 from PIL import Image
 
 from diffpace.errors import InputError
-from diffpace.results.schema import Result
+from diffpace.results.schema import Case, Result
 
 RESULT = "result.json"
+ANALYSIS = "analysis.json"
+PAGE = "report.html"
 FRAMES_PER_SECOND = 16
 
 _PICTURES = (".png", ".webp", ".jpg", ".jpeg", ".gif")
 _VIDEOS = (".png", ".webp", ".gif", ".mp4")
+_NAME = 160
+"""A plan with a long mask would not fit in a file's name."""
 
 
 def to_json(document: msgspec.Struct) -> str:
@@ -26,16 +31,44 @@ def to_json(document: msgspec.Struct) -> str:
 
 
 def write_result(result: Result, folder: Path) -> None:
-    """Atomically, so that an interrupted write leaves the cases that were there."""
-    partial = folder / f"{RESULT}.partial"
-    partial.write_text(to_json(result) + "\n", encoding="utf-8")
-    partial.replace(folder / RESULT)
+    replace_file(folder / RESULT, f"{to_json(result)}\n".encode())
+
+
+def write_text(path: Path, text: str) -> Path:
+    """A new file, or one that holds this text already. Spreadsheets read CSV as UTF-8 only after a byte-order mark."""
+    content = text.encode("utf-8-sig" if path.suffix.lower() == ".csv" else "utf-8")
+    if path.exists() and not (path.is_file() and path.read_bytes() == content):
+        raise InputError(f"{path} exists. Choose another --out, or remove it.")
+    return replace_file(path, content)
+
+
+def replace_file(path: Path, content: bytes) -> Path:
+    """Atomically, so that an interrupted write leaves what was there."""
+    make_folder(path.parent)
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+    return path
+
+
+def inside(folder: Path, name: str) -> Path:
+    """A file that a result names. One from someone else must not pull this machine's other files into a page."""
+    if (
+        "\0" in name
+        or not (folder / name).resolve().parent.is_relative_to(folder.resolve())
+        or (folder / name).is_symlink()
+    ):
+        raise InputError(f"{name} lies outside {folder}, so it was not read.")
+    return folder / name
 
 
 def check_result_folder(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give --out a folder.")
-    for name in (RESULT, "images", "traces"):
+    for name in (RESULT, ANALYSIS, PAGE, "images", "traces"):
         if (folder / name).exists():
             raise InputError(f"{folder} already holds a result ({name}). Choose another --out, or remove it.")
 
@@ -71,6 +104,15 @@ def make_folder(folder: Path, *, exist_ok: bool = True) -> None:
         folder.mkdir(parents=True, exist_ok=exist_ok)
     except OSError as error:
         raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Choose another --out.") from error
+
+
+def name_for(case: Case) -> str:
+    return f"{case.width}x{case.height}-{file_name(re.sub('=|engine=', '', case.plan))}"
+
+
+def file_name(text: str) -> str:
+    """Only letters, digits and inner points get through, so that no text can name another folder."""
+    return re.sub(r"[^\w.]+|\.{2,}", "-", text, flags=re.ASCII)[:_NAME].strip("-.")
 
 
 def numbered(path: Path, count: int) -> list[Path]:

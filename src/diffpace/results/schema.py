@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 FORMAT = 1
+STOCK = "engine=stock"
 
 Status = Literal["ok", "refused", "failed", "timeout"]
 
@@ -37,6 +38,27 @@ class Environment(Struct, kw_only=True):
     machines: int
     devices: list[Device]
     topology: str | None = None
+
+
+class Setup(Environment, kw_only=True):
+    """What `env` found."""
+
+    variables: dict[str, str]
+
+
+class FamilyEntry(Struct, kw_only=True):
+    name: str
+    denoiser: str
+    keys: list[str]
+    presets: list[str]
+
+
+class Catalogue(Struct, kw_only=True):
+    """What `models` found."""
+
+    default: str
+    keys: list[str]
+    families: list[FamilyEntry]
 
 
 class Quality(Struct, kw_only=True):
@@ -86,8 +108,11 @@ class Case(Struct, kw_only=True):
     load_seconds: float | None = None
     first_run_seconds: float | None = None
     seconds: list[float] = []
+    rounds: int = 1
+    """`seconds` holds this many equal groups, each from fresh workers."""
     median_seconds: float | None = None
     speedup: float | None = None
+    speedup_interval: tuple[float, float] | None = None
     stage_seconds: dict[str, float] = {}
     images_per_second: float | None = None
     peak_memory_bytes: list[int] = []
@@ -117,6 +142,11 @@ class Result(Struct, kw_only=True):
     model: Model
     inputs: Inputs
     environment: Environment
+    command: list[str] | None = None
+    """The arguments that repeat the run."""
+    warmup: int | None = None
+    source: str | None = None
+    """The other tool whose file this was read from."""
     warnings: list[str] = []
     cases: list[Case] = []
 

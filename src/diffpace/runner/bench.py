@@ -1,28 +1,34 @@
 """`bench`: each plan beside the baseline, with every finished case on disk at once."""
 
-import re
 import shutil
 from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from diffpace.errors import InputError
 from diffpace.plan import Plan
 from diffpace.report.progress import Display
 from diffpace.results import files, quality
+from diffpace.results.cases import join_rounds, set_speedup
 from diffpace.results.schema import Case, Model, Result
 from diffpace.runner import machine
 from diffpace.runner.channel import Failure
 from diffpace.runner.request import Job, Request, Shape
-from diffpace.runner.session import baseline_plan, is_offloaded, lead
-
-_NAME = 160
-"""A plan with a long mask would not fit in a file's name."""
+from diffpace.runner.session import Session, baseline_plan, is_offloaded, lead
 
 
 def bench(
-    request: Request, plans: list[Plan], out: Path | None, display: Display, *, baseline: str | None, compare: bool
+    request: Request,
+    plans: list[Plan],
+    out: Path | None,
+    display: Display,
+    *,
+    baseline: str | None,
+    compare: bool,
+    rounds: int = 1,
+    command: list[str] | None = None,
 ) -> tuple[Result, Path] | None:
     """None on the ranks of torchrun that only follow."""
     first = [baseline_plan(baseline)] if compare else []
@@ -35,33 +41,76 @@ def bench(
             return None
         with files.result_folder(out) as folder:
             session.fetch_weights()
-            environment = machine.describe_environment(session.launcher.machines)
-            request = session.request
-            result = Result(
-                model=request.model, inputs=request.inputs, environment=environment, warnings=session.warnings
-            )
-            by_shape: list[list[Case]] = [[] for _ in request.shapes]
-            references: dict[int, tuple[Case, np.ndarray]] = {}
-            for row, plan in enumerate(rows):
-                is_baseline = compare and row == 0
-                asked = Job(task="measure", request=request, plan=str(plan), offload=offload and is_baseline)
-                for index, (job, outcome) in enumerate(session.outcomes(asked)):
-                    case, pictures = read_case(job, request.shapes[index], outcome, display)
-                    case.baseline = is_baseline
-                    if pictures is not None:
-                        if is_baseline and case.status == "ok":
-                            references[index] = case, pictures
-                        if index in references and case.status == "ok":
-                            _judge(case, pictures, *references[index])
-                        elif compare and case.status == "ok":
-                            case.warnings.append("The baseline did not run, so this picture was not checked.")
-                        if case.approximate and not is_baseline and case.status == "ok":
-                            case.warnings += _remarks_on_quality(case, request.model)
-                        _keep_files(case, pictures, folder)
-                    by_shape[index].append(case)
-                    result.cases = [case for cases in by_shape for case in cases]
-                    files.write_result(result, folder)
+            request, result = session.request, begin_result(session, command)
+            grid = _Grid(request, folder, has_baseline=compare)
+            for round_ in range(rounds):
+                if rounds > 1:
+                    display.log(f"round {round_ + 1} of {rounds}")
+                # Every other round runs backwards, so that a machine that slows down favours no plan.
+                for row in range(len(rows))[:: -1 if round_ % 2 else 1]:
+                    if not (sizes := grid.unfailed_sizes(row)):
+                        continue
+                    shapes, profiling = [request.shapes[size] for size in sizes], None if round_ else request.profiling
+                    part = replace(request, shapes=shapes, profiling=profiling)
+                    asked = Job(task="measure", request=part, plan=str(rows[row]), offload=offload and row == 0)
+                    for size, (job, outcome) in zip(sizes, session.outcomes(asked), strict=True):
+                        grid.add(size, row, *read_case(job, request.shapes[size], outcome, display))
+                        result.cases = grid.cases()
+                        files.write_result(result, folder)
             return result, folder
+
+
+def begin_result(session: Session, command: list[str] | None) -> Result:
+    request, warnings = session.request, list(session.warnings)
+    inputs, batch = request.inputs, request.shapes[0].batch
+    if batch < len(inputs.prompts):
+        warnings.append(f"The batch holds only the first {batch} of {len(inputs.prompts)} prompts. --batch sets that.")
+    return Result(
+        model=request.model,
+        inputs=replace(inputs, prompts=inputs.prompts[:batch]),
+        environment=machine.describe_environment(session.launcher.machines),
+        command=command,
+        warmup=request.warmup,
+        warnings=warnings,
+    )
+
+
+class _Grid:
+    """For each size and row, its case in every round so far."""
+
+    def __init__(self, request: Request, folder: Path, *, has_baseline: bool) -> None:
+        self._model, self._folder, self._has_baseline = request.model, folder, has_baseline
+        self._rounds: list[dict[int, list[Case]]] = [{} for _ in request.shapes]
+        self._references: dict[int, tuple[Case, np.ndarray]] = {}
+
+    def unfailed_sizes(self, row: int) -> list[int]:
+        return [size for size, rows in enumerate(self._rounds) if row not in rows or rows[row][-1].status == "ok"]
+
+    def add(self, size: int, row: int, case: Case, pictures: np.ndarray | None) -> None:
+        """Every round's picture is checked, and the first's is kept."""
+        rounds = self._rounds[size].setdefault(row, [])
+        rounds.append(case)
+        case.baseline = self._has_baseline and row == 0
+        if pictures is None:
+            return
+        if case.status == "ok":
+            if case.baseline:
+                self._references.setdefault(size, (case, pictures))
+            if size in self._references:
+                _judge(case, pictures, *self._references[size])
+            elif self._has_baseline:
+                case.warnings.append("The baseline did not run, so this picture was not checked.")
+        if case.approximate and not case.baseline and case.status == "ok":
+            case.warnings += _remarks_on_quality(case, self._model)
+        if len(rounds) == 1:
+            _keep_files(case, pictures, self._folder)
+
+    def cases(self) -> list[Case]:
+        by_size = [[join_rounds(rounds) for rounds in rows.values()] for rows in self._rounds]
+        for cases in by_size if self._has_baseline else ():
+            for case in cases:
+                set_speedup(case, cases[0])
+        return [case for cases in by_size for case in cases]
 
 
 def read_case(job: Job, shape: Shape, outcome: bytes | Failure, display: Display) -> tuple[Case, np.ndarray | None]:
@@ -121,13 +170,11 @@ def _judge(case: Case, pictures: np.ndarray, baseline: Case, expected: np.ndarra
             f"This plan should be exact, but its output is {case.quality.relative_error:.2g} from the baseline's "
             f"(the limit in {case.dtype} is {limit:g}). diffpace verify finds where they part."
         )
-    elif baseline.median_seconds and case.median_seconds and not baseline.offloaded:
-        case.speedup = baseline.median_seconds / case.median_seconds
 
 
 def _keep_files(case: Case, pictures: np.ndarray, folder: Path) -> None:
     """Move a case's files from the scratch folder to the result's, under a name that no other case has."""
-    name = stem = f"{case.width}x{case.height}-" + re.sub(r"=|engine=", "", case.plan).replace(",", "-")[:_NAME]
+    name = stem = files.name_for(case)
     for attempt in range(2, 1000):
         paths = files.numbered(Path("images", f"{name}.png"), len(pictures))
         if not (folder / paths[0]).exists():

@@ -2,16 +2,18 @@
 
 import os
 import platform
+import re
 import subprocess
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 
+import msgspec
 import psutil
 import torch
 
-from diffpace.results.schema import Device, Environment
+from diffpace.results.schema import Device, Environment, Setup
 from diffpace.runner.request import Dtype
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -27,6 +29,12 @@ _PACKAGES = (
     "torchao",
     "bitsandbytes",
 )
+_FURTHER_PACKAGES = ("huggingface-hub", "numpy", "triton", "flash-attn", "flash-attn-3", "sageattention", "jax")
+_VARIABLES = re.compile(
+    r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|(OMP|MKL)_NUM_THREADS|PYTORCH_(CUDA_)?ALLOC_CONF|GLOO_SOCKET_IFNAME|HF_HUB_OFFLINE"
+    r"|NCCL_(ALGO|PROTO|DEBUG|SOCKET_IFNAME|IB_HCA|\w+_(DISABLE|ENABLE|LEVEL))"
+)
+"""Only those that are known to hold no secret, path or address."""
 
 
 def gpus() -> int:
@@ -44,10 +52,7 @@ def default_dtype() -> Dtype:
 
 
 def describe_environment(machines: int) -> Environment:
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
+    versions = {"python": platform.python_version()} | _versions(_PACKAGES)
     devices = [Device(kind="cpu", name=_processor(), memory_bytes=psutil.virtual_memory().total)]
     if gpus():
         versions["cuda" if torch.version.cuda else "hip"] = str(torch.version.cuda or torch.version.hip)
@@ -65,6 +70,21 @@ def describe_environment(machines: int) -> Environment:
         devices=devices,
         topology=_topology() if gpus() else None,
     )
+
+
+def describe_setup() -> Setup:
+    environment = describe_environment(1)
+    environment.versions |= _versions(_FURTHER_PACKAGES)
+    variables = {name: value for name, value in sorted(os.environ.items()) if _VARIABLES.fullmatch(name)}
+    return Setup(**msgspec.structs.asdict(environment), variables=variables)
+
+
+def _versions(packages: tuple[str, ...]) -> dict[str, str]:
+    versions = {}
+    for package in packages:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
 
 
 def _processor() -> str:

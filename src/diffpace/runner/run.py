@@ -6,8 +6,7 @@ from diffpace.plan import Plan
 from diffpace.report.progress import Display
 from diffpace.results import files
 from diffpace.results.schema import Result
-from diffpace.runner import machine
-from diffpace.runner.bench import read_case
+from diffpace.runner.bench import begin_result, read_case
 from diffpace.runner.request import Job, Request
 from diffpace.runner.session import lead
 
@@ -32,7 +31,6 @@ def run(request: Request, plan: Plan, out: Path | None, display: Display) -> Res
             case.outputs = list(map(str, paths))
             if case.approximate:
                 case.warnings.append("This plan is approximate. diffpace bench measures what it costs in quality.")
-        environment = machine.describe_environment(session.launcher.machines)
-        return Result(
-            model=request.model, inputs=request.inputs, environment=environment, warnings=session.warnings, cases=[case]
-        )
+        result = begin_result(session, None)
+        result.cases = [case]
+        return result

@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from diffpace.errors import InputError
 from diffpace.traces import changes, communication, findings
 from diffpace.traces.axes import Layout
 from diffpace.traces.matching import match_calls
-from diffpace.traces.schema import Analysis
+from diffpace.traces.schema import Analysis, Track
 from diffpace.traces.sources import find_sources
 from diffpace.traces.summary import Options, Summary
 from diffpace.traces.training import number_stages
@@ -19,6 +21,7 @@ from diffpace.traces.workers import summarize_all
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _CLOCK_SLACK = 10**9  # nanoseconds
+_FEWEST_SLICES = 1000
 
 
 def analyze(
@@ -35,6 +38,18 @@ def analyze(
     Raises:
         InputError: A file or an option was refused. The message names it.
     """
+    return analyze_with_tracks(paths, 0, layout=layout, against=against, comm_kernels=comm_kernels)[0]
+
+
+def analyze_with_tracks(
+    paths: Paths,
+    slices: int,
+    *,
+    layout: str | None = None,
+    against: Paths | None = None,
+    comm_kernels: Sequence[str] = (),
+) -> tuple[Analysis, list[Track]]:
+    """Also the ranks' tracks for a timeline, with about so many slices between them."""
     patterns = (comm_kernels,) if isinstance(comm_kernels, str) else tuple(comm_kernels)
     for pattern in patterns:
         try:
@@ -42,15 +57,15 @@ def analyze(
         except re.error as error:
             raise InputError(f"{pattern!r} is not a regular expression: {error}.") from None
     options = Options(None if layout is None else Layout.parse(layout), patterns)
-    analysis = _analyze_run(paths, options)
+    analysis, tracks = _analyze_run(paths, options._replace(slices=slices))
     if against is not None:
-        before = _analyze_run(against, options)
+        before, _ = _analyze_run(against, options)
         analysis.changes = changes.compare(before, analysis)
         analysis.warnings += changes.caveats(before, analysis)
-    return analysis
+    return analysis, tracks
 
 
-def _analyze_run(paths: Paths, options: Options) -> Analysis:
+def _analyze_run(paths: Paths, options: Options) -> tuple[Analysis, list[Track]]:
     warnings: list[str] = []
     ranks = _read_ranks(paths, options, warnings)
     complete = _check_one_run(ranks, warnings)
@@ -71,7 +86,17 @@ def _analyze_run(paths: Paths, options: Options) -> Analysis:
         warnings=warnings,
     )
     analysis.findings = findings.find(analysis)
-    return analysis
+    return analysis, _tracks(ranks)
+
+
+def _tracks(ranks: list[Summary]) -> list[Track]:
+    """Where the ranks share no clock, all begin at 0."""
+    earliest, aligned = min(summary.window[0] for summary in ranks), _share_a_time(ranks)
+    return [replace(s.track, origin=s.window[0] - earliest if aligned else 0) for s in ranks if s.track]
+
+
+def _share_a_time(ranks: list[Summary]) -> bool:
+    return max(summary.window[0] for summary in ranks) <= min(summary.window[1] for summary in ranks) + _CLOCK_SLACK
 
 
 def _read_ranks(paths: Paths, options: Options, warnings: list[str]) -> list[Summary]:
@@ -79,7 +104,8 @@ def _read_ranks(paths: Paths, options: Options, warnings: list[str]) -> list[Sum
     if not given:
         raise InputError("Give a trace file, several, or a folder that holds one for each rank.")
     sources = find_sources(given)
-    results = summarize_all(sources, options)
+    share = options.slices and max(options.slices // len(sources), _FEWEST_SLICES)
+    results = summarize_all(sources, options._replace(slices=share))
     summaries = [summary for result in results for summary in result]
     skipped = [source.path.name for source, result in zip(sources, results, strict=True) if not result]
     if not summaries:
@@ -122,7 +148,7 @@ def _check_one_run(ranks: list[Summary], warnings: list[str]) -> bool:
         effect = "the wait is unknown" if len(ranks) == 1 else "the wait is too low and the transfer too high"
         consequence = f", so {effect}" if any(summary.calls for summary in ranks) else ""
         warnings.append(f"Only {len(ranks)} of {size} ranks are here{consequence}.")
-    if max(summary.window[0] for summary in ranks) > min(summary.window[1] for summary in ranks) + _CLOCK_SLACK:
+    if not _share_a_time(ranks):
         warnings.append("The ranks' traces do not cover a common time. Their clocks differ, or they are not one run.")
     return len(ranks) >= size
 

@@ -159,3 +159,26 @@ class Analysis(Struct, kw_only=True):
     findings: list[Finding]
     changes: list[Change] | None = None
     warnings: list[str]
+
+
+class Lane(Struct, kw_only=True):
+    """Slices of one kind of work, as columns. Times are nanoseconds, and each start counts from the start before."""
+
+    kind: Literal["phase", "step", "compute", "comm", "copy"]
+    start: list[int]
+    length: list[int]
+    name: list[int]
+    count: list[int]
+    """How many short pieces of work the slice stands for. It is named after the longest."""
+    busy: list[int]
+    """The percentage of the slice that they fill."""
+
+
+class Track(Struct, kw_only=True):
+    """One rank on the timeline."""
+
+    rank: int
+    origin: int
+    """When its first work began, in nanoseconds after the earliest rank's."""
+    names: list[str]
+    lanes: list[Lane]

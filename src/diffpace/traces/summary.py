@@ -11,17 +11,19 @@ from diffpace.traces.breakdown import break_down, traffic_by_axis
 from diffpace.traces.device_work import device_work
 from diffpace.traces.host_work import host_work
 from diffpace.traces.regions import find_layers, find_stages_and_steps
-from diffpace.traces.schema import Rank, Region, Traffic
+from diffpace.traces.schema import Rank, Region, Track, Traffic
 from diffpace.traces.sources import Source, read_source
 from diffpace.traces.stream import NotATrace
 from diffpace.traces.table import Call, Kind, Trace
 from diffpace.traces.timeline import Timeline
+from diffpace.traces.tracks import draw_track
 from diffpace.traces.training import RankTraining, split_training
 
 
 class Options(NamedTuple):
     layout: Layout | None
     comm_kernels: tuple[str, ...]
+    slices: int = 0  # about how many a rank's track may have
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Summary:
     steps: list[Region]
     layers: list[Region]
     training: RankTraining | None
+    track: Track | None
     warnings: list[str]
 
 
@@ -92,5 +95,6 @@ def _summarize(trace: Trace, source: Source, options: Options) -> Summary | None
         steps=step_regions,
         layers=layers,
         training=training,
+        track=draw_track(timeline, stages[0], steps[0], options.slices) if options.slices else None,
         warnings=trace.warnings,
     )

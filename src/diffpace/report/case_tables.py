@@ -1,0 +1,116 @@
+"""The tables of a bench and of a tune."""
+
+from collections.abc import Iterator
+
+from diffpace.report.words import Row, Section, case_name, describe_size, plan_name, seconds
+from diffpace.results.schema import Case
+from diffpace.results.search import Search, Trial
+from diffpace.traces.units import format_bytes
+
+ANSWER = ("Plan", "Time", "Speed-up", "95% interval", "Peak memory", "Error", "PSNR", "SSIM", "Hits")
+DETAIL = ("Plan", "Load", "First run", "Encode", "Denoise", "Decode", "Sent")
+
+
+def cases_table(cases: list[Case], columns: tuple[str, ...] = ANSWER + DETAIL) -> Section:
+    rows = map(_row, cases)
+    return Section(describe_size(cases), [{column: row.get(column) for column in columns} for row in rows])
+
+
+def _row(case: Case) -> Row:
+    speedup = case.status if case.status != "ok" else f"{case.speedup:.2f}x" if case.speedup else None
+    if case.median_seconds is None:
+        return {"Plan": case_name(case), "Speed-up": speedup}
+    spread = f" ±{(max(case.seconds) - min(case.seconds)) / 2 / case.median_seconds:.0%}" if case.seconds[1:] else ""
+    quality = None if case.baseline else case.quality
+    return {
+        "Plan": case_name(case),
+        "Time": f"{seconds(case.median_seconds)}{spread}",
+        "Speed-up": speedup,
+        "95% interval": "{:.2f} to {:.2f}".format(*case.speedup_interval) if case.speedup_interval else None,
+        "Peak memory": _size(max(case.peak_memory_bytes, default=None)),
+        "Error": f"{quality.relative_error:.1e}" if quality else None,
+        "PSNR": f"{quality.psnr:.1f}" if quality else None,
+        "SSIM": f"{quality.ssim:.3f}" if quality and quality.ssim is not None and case.approximate else None,
+        "Hits": f"{case.cache.hits}/{case.cache.calls}" if case.cache else None,
+        "Load": seconds(case.load_seconds),
+        "First run": seconds(case.first_run_seconds),
+        **{stage.title(): seconds(time) for stage, time in case.stage_seconds.items()},
+        "Sent": _size(sum(axis.bytes for axis in case.traffic.values())) if case.traffic else None,
+    }
+
+
+def remarks(cases: list[Case]) -> Iterator[tuple[str, str]]:
+    """Each error and warning, after its case's status or the word "warning"."""
+    for case in cases:
+        if case.error:
+            yield case.status, f"{case.plan} {case.status}: {case.error}"
+        yield from (("warning", f"{case.plan}: {warning}") for warning in case.warnings)
+
+
+def computed_steps(case: Case) -> str | None:
+    """In the spelling of `cache.mask`, so that a pattern can be pasted into a plan."""
+    if not (case.cache and case.cache.hits and case.cache.steps):
+        return None
+    computed = {call.step for call in case.cache.steps if not call.hit}
+    return "".join(str(int(step in computed)) for step in range(case.cache.steps[-1].step + 1))
+
+
+def front_table(search: Search) -> Section:
+    rows: list[Row] = [
+        {
+            "Plan": plan_name(point.plan),
+            "Goal": "best" if point.plan == search.best else "met" if point.meets_goal else "missed",
+            "Predicted": seconds(point.predicted_seconds),
+            "Measured": seconds(point.seconds),
+            "Off by": _off_by(point.predicted_seconds, point.seconds),
+            "Speed-up": f"{point.speedup:.2f}x" if point.speedup else None,
+            "PSNR": "exact" if not point.approximate else None if point.psnr is None else f"{point.psnr:.1f}",
+            "Predicted memory": _size(point.predicted_memory_bytes),
+            "Peak memory": _size(point.peak_memory_bytes),
+        }
+        for point in search.front
+    ]
+    return Section("The front", rows, "The plans that no other beats in speed, quality and memory at once.", ["Goal"])
+
+
+def search_tables(search: Search) -> list[Section]:
+    """How the search got there."""
+    estimates: list[Row] = [
+        {
+            "Plan": each.plan,
+            "Time": seconds(each.seconds),
+            "Bound by": each.bound,
+            "Peak memory": _size(each.peak_memory_bytes),
+            "Fits": "yes" if each.fits else "no",
+        }
+        for each in search.estimates
+    ]
+    note = "A cropped trial ran only a few blocks, and its prediction is for the whole model."
+    sections = [
+        Section("Trials", [*map(_trial_row, search.trials)], note, ["Phase", "Outcome"]),
+        Section("Estimates", estimates, text=["Bound by", "Fits"]),
+        Section("Dropped plans", [{"Plan": each.plan, "Why": each.reason} for each in search.dropped], text=["Why"]),
+    ]
+    return [section for section in sections if section.rows]
+
+
+def _trial_row(trial: Trial) -> Row:
+    case = trial.case
+    return {
+        "Plan": case_name(case),
+        "Phase": trial.phase,
+        "Predicted": seconds(trial.predicted_seconds),
+        "Measured": seconds(case.median_seconds),
+        "PSNR": f"{case.quality.psnr:.1f}" if case.quality and case.approximate else None,
+        "Assured PSNR": None if trial.assured_psnr is None else f"{trial.assured_psnr:.1f}",
+        "Peak memory": _size(max(case.peak_memory_bytes, default=None)),
+        "Outcome": None if case.status == "ok" else f"{case.status}: {case.error}",
+    }
+
+
+def _off_by(predicted: float | None, measured: float) -> str | None:
+    return f"{predicted / measured - 1:+.0%}" if predicted and measured else None
+
+
+def _size(size: int | None) -> str | None:
+    return None if size is None else format_bytes(size)

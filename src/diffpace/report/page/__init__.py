@@ -1,0 +1,93 @@
+"""One self-contained HTML page for a bench, a tune or an analysis.
+
+The charts are HTML and SVG, laid out here, so that they follow the reader's theme and need no script. Only the
+timeline is drawn in the browser.
+"""
+
+import base64
+import hashlib
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from diffpace.errors import InputError
+from diffpace.report.answer import answer, answer_of_analysis, describe_ranks
+from diffpace.report.exports import open_stored
+from diffpace.report.page.of_profile import view_of_profile
+from diffpace.report.profiles import Profile, Profiles, read_profiles
+from diffpace.report.words import command_text, describe_environment, describe_run, visible
+from diffpace.results.files import PAGE, replace_file
+from diffpace.results.schema import Result
+from diffpace.results.search import Search
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_SIGNATURE = b'<meta name="generator" content="diffpace'
+
+
+def write_page(folder: Path) -> Path:
+    """Write report.html beside the result or the analysis that a folder holds."""
+    stored, folder = open_stored(folder)
+    return save_page(stored, folder, folder / PAGE)
+
+
+def save_page(stored: Result | Profile, folder: Path, path: Path, profiles: Profiles | None = None) -> Path:
+    """`folder` has the images and traces. The only file that this replaces is an earlier page."""
+    if path.exists() and not (path.is_file() and _SIGNATURE in path.read_bytes()[:1000]):
+        raise InputError(f"{path} exists, and is no page of diffpace's. Choose another --out, or remove it.")
+    if isinstance(stored, Profile):
+        return replace_file(path, _render("analysis.html", **_of_analysis(stored)))
+    profiles = read_profiles(stored, folder) if profiles is None else profiles
+    return replace_file(path, _render("run.html", **_of_run(stored, folder, profiles)))
+
+
+def _of_analysis(profile: Profile) -> dict[str, Any]:
+    files = [rank.file for rank in profile.ranks]
+    facts = {"traces": files[0] + (f" and {len(files) - 1} more" if files[1:] else ""), "date": profile.date}
+    return {
+        "kind": "analyze",
+        "subject": describe_ranks(profile),
+        "answer": answer_of_analysis(profile),
+        "profile": view_of_profile(profile),
+        "facts": facts | {"versions": profile.version and f"diffpace {profile.version}"},
+        "command": profile.command and command_text(profile.command),
+    }
+
+
+def _of_run(result: Result, folder: Path, profiles: Profiles) -> dict[str, Any]:
+    from diffpace.report.page.of_run import view_of_run  # an analysis does without its imports
+
+    return {
+        "kind": "tune" if isinstance(result, Search) else "bench",
+        "subject": describe_run(result),
+        "answer": answer(result),
+        "result": result,
+        "facts": describe_environment(result),
+        "command": result.command and command_text(result.command),
+        **view_of_run(result, folder, profiles),
+    }
+
+
+def _render(template: str, **context: Any) -> bytes:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_shown,
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    style, script = ((_TEMPLATES / name).read_text(encoding="utf-8") for name in ("page.css", "timeline.js"))
+    # The page's policy lets this one script run, and nothing be fetched, whatever a name in it may hold.
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    own = {"style": Markup(style), "script": Markup(script), "digest": digest, "version": version("diffpace")}
+    return templates.get_template(template).render(**context, **own).encode()
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, float):
+        return round(value, 3)
+    return visible(value, keep="\n\t") if type(value) is str else "" if value is None else value

@@ -1,0 +1,73 @@
+"""How cases belong together: across sizes, across rounds, and across runs."""
+
+from statistics import median
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from diffpace.results.schema import Case
+from diffpace.results.uncertainty import ratio_interval, remarks_on_noise
+
+
+class Identity(NamedTuple):
+    """Two cases with the same one did the same work in the same way."""
+
+    plan: str
+    width: int | None
+    height: int | None
+    frames: int | None
+    steps: int | None
+    batch: int
+    dtype: str
+    offloaded: bool
+
+
+def identity(case: Case) -> Identity:
+    return Identity(*(getattr(case, name) for name in Identity._fields))
+
+
+def by_size(cases: list[Case]) -> list[list[Case]]:
+    """The cases that were set against one another. A case that did not run may not know its size."""
+    groups: list[list[Case]] = []
+    for case in cases:
+        if groups and not case.baseline and all(_can_share_a_table(case, other) for other in groups[-1]):
+            groups[-1].append(case)
+        else:
+            groups.append([case])
+    return groups
+
+
+def _can_share_a_table(case: Case, other: Case) -> bool:
+    if (case.plan, case.offloaded) == (other.plan, other.offloaded):
+        return False
+    if not (case.seconds and other.seconds):
+        return True
+    own_steps = "steps=" in case.plan or "steps=" in other.plan
+    names = ["width", "height", "frames", "batch", "dtype", *["steps"] * (not own_steps)]
+    return all(getattr(case, name) == getattr(other, name) for name in names)
+
+
+def join_rounds(rounds: list[Case]) -> Case:
+    """The first round's case with the timings of all. If a later one did not succeed, neither does the case."""
+    first, last = rounds[0], rounds[-1]
+    case = replace(first, warnings=list(first.warnings))
+    if last is not first and last.status != "ok":
+        case.status, case.error = last.status, f"In round {len(rounds)}: {last.error}"
+    if timed := [each for each in rounds if each.seconds]:
+        case.rounds, case.seconds = len(timed), [time for each in timed for time in each.seconds]
+        case.median_seconds = median(case.seconds)
+        case.images_per_second = case.batch / case.median_seconds
+        case.stage_seconds = {name: median(each.stage_seconds[name] for each in timed) for name in first.stage_seconds}
+        case.peak_memory_bytes = [max(peaks) for peaks in zip(*(each.peak_memory_bytes for each in timed), strict=True)]
+        case.warnings += remarks_on_noise(case.seconds)
+    return case
+
+
+def set_speedup(case: Case, baseline: Case) -> None:
+    """An offloaded baseline is slow for want of memory, so there is no speed-up against it."""
+    case.speedup = case.speedup_interval = None
+    if case.status == baseline.status == "ok" and not baseline.offloaded:
+        assert case.median_seconds and baseline.median_seconds
+        case.speedup = baseline.median_seconds / case.median_seconds
+        if not case.baseline:
+            case.speedup_interval = ratio_interval(baseline, case, paired=True)

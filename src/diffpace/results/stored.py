@@ -1,0 +1,69 @@
+"""Opening what is on disk: a bench, a tune, an analysis, or another tool's file."""
+
+import math
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import msgspec
+
+from diffpace.errors import InputError
+from diffpace.results.files import ANALYSIS, RESULT
+from diffpace.results.foreign import read_foreign
+from diffpace.results.schema import FORMAT, Result
+from diffpace.results.search import Search
+from diffpace.results.typed import read_json_values
+
+_IN_A_FOLDER = (RESULT, ANALYSIS, "metrics.json", "*.log")
+
+
+def find_stored(path: Path) -> Path | None:
+    """The file that a path stands for. None for a folder that holds no result."""
+    path = path.expanduser()
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give the folder that a bench, a tune or an analysis wrote.")
+    if not path.is_dir():
+        return path
+    files = next(filter(None, (sorted(path.glob(pattern)) for pattern in _IN_A_FOLDER)), [])
+    if len(files) > 1:
+        raise InputError(f"{path} holds {files[0].name} and {files[1].name}. Name the file.")
+    return files[0] if files else None
+
+
+def open_result(path: Path) -> Result:
+    if (file := find_stored(path)) is None:
+        inside = sorted(path.glob("*/result.json"))
+        hint = f"Did you mean {inside[-1].parent}?" if inside else f"If it holds traces, run: diffpace analyze {path}"
+        raise InputError(f"{path} holds no result.json, metrics.json or log. {hint}")
+    if file.name == ANALYSIS:
+        raise InputError(f"{path} is an analysis. To compare traces, run: diffpace analyze AFTER --against BEFORE")
+    if file.suffix == ".gz":
+        raise InputError(f"{file} is no result. If it is a trace, run: diffpace analyze {file}")
+    values = read_json_values(file)
+    if len(values) == 1 and isinstance(values[0], dict) and "cases" in values[0]:
+        return _checked(convert(values[0], Search if "goal" in values[0] else Result, file), file)
+    if result := read_foreign(values, file):
+        return result
+    raise InputError(f"{file} is not a result.json, MaxDiffusion's metrics.json or ColossalAI's log.")
+
+
+def convert(document: dict[str, Any], kind: type[Any], file: Path) -> Any:
+    if isinstance(version := document.get("format"), int) and version > FORMAT:
+        raise InputError(f"{file} has format {version}, and this diffpace reads up to {FORMAT}. Upgrade diffpace.")
+    try:
+        return msgspec.convert(document, kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{file} is damaged: {error}.") from None
+
+
+def _checked(result: Result, file: Path) -> Result:
+    for case in result.cases:
+        if case.seconds:
+            case.median_seconds = median(case.seconds)
+        if not 0 < case.rounds <= max(len(case.seconds), 1):
+            raise InputError(f"{file} is damaged: {case.plan} has {len(case.seconds)} times for {case.rounds} rounds.")
+        if not all(0 < time < math.inf for time in case.seconds) or (case.status == "ok" and not case.seconds):
+            raise InputError(f"{file} is damaged: the seconds of {case.plan} are {case.seconds}.")
+    if not result.cases and not isinstance(result, Search):
+        raise InputError(f"{file} holds no case.")
+    return result

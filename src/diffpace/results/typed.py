@@ -1,0 +1,115 @@
+"""Files as people save them, and amounts as they type them."""
+
+import json
+import math
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from diffpace.errors import InputError
+
+_NUMBER = r"([0-9]+\.?[0-9]*|\.[0-9]+)"
+_SECONDS = {
+    **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+}
+_BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Every line ending becomes a line feed."""
+    try:
+        raw = path.expanduser().read_bytes()
+    except FileNotFoundError:
+        raise InputError(f"There is no file {path}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+    return re.sub(r"\r+\n?", lambda ends: "\n" if "\n" in ends[0] else "\n" * len(ends[0]), text)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1].strip() if place else ""
+        raise InputError(f"{path} is not TOML: {error}. {_toml_advice(line)}".strip()) from None
+
+
+def _toml_advice(line: str) -> str:
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        return f"Use straight quotes in: {line}"
+    if "\\" in line:
+        return f"Put a path with backslashes in single quotes: {line}"
+    if re.fullmatch(r"[^=]+=\s*[0-9]+,[0-9]+", line):
+        return f"Write a fraction with a point, and a list in brackets: {line}"
+    if re.fullmatch(r"[^=]+=\s*[^\"'\[{]+", line):
+        return f"Text needs quotes, and true and false are in lower case: {line}"
+    return f"The line is: {line}" if line else ""
+
+
+def read_json_values(path: Path) -> list[Any]:
+    """The values that stand one after another in a file: one in JSON, and several in JSON Lines or a log."""
+
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        entries: dict[str, Any] = {}
+        for key, value in pairs:
+            if entries.setdefault(key, value) is not value and entries[key] != value:
+                raise InputError(f"{path} gives {key!r} twice in one object. Keep one.")
+        return entries
+
+    text, decoder, values, place = read_text(path), json.JSONDecoder(object_pairs_hook=unambiguous), [], 0
+    while (place := _BLANK.match(text, place).end()) < len(text):  # type: ignore[union-attr]
+        try:
+            value, place = decoder.raw_decode(text, place)
+        except json.JSONDecodeError as error:
+            cause = error.msg.removesuffix(" at").removesuffix(" starting")
+            raise InputError(f"{path}, line {error.lineno}, column {error.colno}: this is not JSON. {cause}.") from None
+        except RecursionError:
+            raise InputError(f"{path} is nested too deeply to read.") from None
+        values.append(value)
+    return values
+
+
+def fold(name: str) -> str:
+    """A key or a heading, whatever its letter case and whatever parts its words."""
+    return re.sub(r"[\s_-]+", "_", name.strip().lower()).strip("_")
+
+
+def read_duration(text: str, option: str) -> float:
+    """Seconds, from 90, 90s, 1.5 min, 1h30m or 1:30:00."""
+    typed, part = text.strip().lower(), rf"{_NUMBER}\s*([a-z]+)\s*"
+    seconds = 0.0
+    if re.fullmatch(rf"{_NUMBER}(e[-+]?[0-9]+)?", typed):
+        seconds = float(typed)
+    elif clock := re.fullmatch(r"([0-9]+):([0-5][0-9]):([0-5][0-9])", typed):
+        seconds = 3600 * float(clock[1]) + 60 * int(clock[2]) + int(clock[3])
+    elif clock := re.fullmatch(r"([0-9]+):([0-5][0-9])", typed):
+        raise InputError(f"{option} {typed} could be {clock[1]}m{clock[2]}s or {clock[1]}h{clock[2]}m. Write one.")
+    elif re.fullmatch(f"(?:{part})+", typed):
+        seconds = sum(float(amount) * _SECONDS.get(unit, math.nan) for amount, unit in re.findall(part, typed))
+    if not 0 < seconds < math.inf:
+        raise InputError(f"{option} takes a positive time, such as 90, 90s, 1.5m or 1h30m, not {text!r}.")
+    return seconds
+
+
+def read_percentage(text: str, option: str) -> float:
+    """A fraction, from 5% or 2,5 %."""
+    found = re.fullmatch(rf"\s*\+?{_NUMBER}\s*(%|percent)?\s*", re.sub(r",(?=[0-9]{1,2}\b)", ".", text.lower()))
+    if not found:
+        raise InputError(f"{option} takes a percentage, such as 5%, not {text!r}.")
+    amount = float(found[1])
+    if not found[2] and 0 < amount <= 1:
+        raise InputError(f"{option} {amount:g} could be {amount:g}% or {100 * amount:g}%. Write one, with its sign.")
+    return amount / 100
