@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import sys
 from contextlib import nullcontext, redirect_stdout
 from typing import Literal
@@ -111,6 +112,9 @@ def main() -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack a prompt's letters
+    for number in (signal.SIGTERM, signal.SIGHUP):  # leave as on Ctrl-C, by way of every cleanup
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         status = run_command(sys.argv[1:])
         sys.stdout.flush()

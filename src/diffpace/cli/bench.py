@@ -2,7 +2,7 @@ from pathlib import Path
 from typing import Annotated
 
 from diffpace.cli.invocation import command_to_repeat
-from diffpace.cli.options import Baseline, Export, Json, ModelName, Options, ProfileOptions, at_least, repeated
+from diffpace.cli.options import Baseline, Export, Json, ModelName, Options, ProfileOptions, check_count, repeated
 from diffpace.errors import InputError
 from diffpace.plan import Plan
 from diffpace.runner import forking
@@ -15,6 +15,7 @@ def bench(
     *,
     plan: Annotated[list[str] | None, repeated()] = None,
     out: Path | None = None,
+    resume: bool = False,
     baseline: Baseline = None,
     no_baseline: bool = False,
     warmup: int = 1,
@@ -37,6 +38,8 @@ def bench(
         A plan such as ulysses=2 or tp=2,cfg=2. Repeat it for several.
     out
         The folder for report.html, result.json, images and traces. Default: a new one under runs/.
+    resume
+        Keep the cases that --out holds from the same command, and run the rest.
     no_baseline
         Run only the plans, and check no picture.
     warmup
@@ -48,11 +51,13 @@ def bench(
     export
         Also write the result in this format. Repeat it for several.
     """
-    at_least("warmup", warmup, 0)
-    at_least("repeat", repeat, 1)
-    at_least("rounds", rounds, 1)
+    check_count("warmup", warmup, 0)
+    check_count("repeat", repeat)
+    check_count("rounds", rounds)
     if baseline and no_baseline:
         raise InputError("--baseline and --no-baseline contradict each other. Keep one.")
+    if resume and out is None:
+        raise InputError("--resume needs the folder of the run to go on with. Add --out.")
     plans = [Plan.parse(text) for text in plan or []]
     profiling = (profile_options or ProfileOptions()).profiling()
     request = (options or Options()).request(
@@ -68,10 +73,19 @@ def bench(
     from diffpace.report.terminal import output_console
     from diffpace.results.files import PAGE, to_json
     from diffpace.runner import bench as runner
+    from diffpace.runner.judging import exit_status
 
     display, command, out = Display(), command_to_repeat(), out and out.expanduser()
     finished = runner.bench(
-        request, plans, out, display, baseline=baseline, compare=not no_baseline, rounds=rounds, command=command
+        request,
+        plans,
+        out,
+        display,
+        baseline=baseline,
+        compare=not no_baseline,
+        rounds=rounds,
+        resume=resume,
+        command=command,
     )
     if finished is None:
         return 0
@@ -85,4 +99,4 @@ def bench(
     for format in dict.fromkeys(export or ()) if any(case.status == "ok" for case in result.cases) else ():
         for path in export_into(folder, result, format):
             console.print(f"Exported: {path}", soft_wrap=True)
-    return runner.exit_status(result)
+    return exit_status(result)

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from diffpace.cli.options import Json, at_least
+from diffpace.cli.options import Json, check_count
 from diffpace.runner import forking
 
 
@@ -20,13 +20,13 @@ def calibrate(
     threads
         CPU threads for each rank. Default: the cores, divided among the ranks.
     """
-    at_least("devices", devices, 1)
-    at_least("threads", threads, 1)
+    check_count("devices", devices)
+    check_count("threads", threads)
     forking.warm_up()
 
     from diffpace.planner import calibration
-    from diffpace.report.bench import output_console
     from diffpace.report.progress import Display
+    from diffpace.report.terminal import output_console
     from diffpace.results.files import to_json
 
     hardware = calibration.calibrate(devices, threads, out.expanduser(), Display())

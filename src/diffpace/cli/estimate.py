@@ -2,7 +2,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from diffpace.cli.options import Json, ModelName, Options, at_least, repeated
+from diffpace.cli.options import Json, ModelName, Options, check_count, repeated
 from diffpace.errors import InputError
 from diffpace.plan import Plan
 from diffpace.runner.request import DEFAULT_MODEL
@@ -40,8 +40,8 @@ def estimate(
     hit_rate
         The share of the steps on which a cache is assumed to hit, as far as its settings allow.
     """
-    at_least("devices", devices, 1)
-    at_least("nodes", nodes, 1)
+    check_count("devices", devices)
+    check_count("nodes", nodes)
     if bool(plan) == (devices is not None):
         raise InputError("Give either --plan, to estimate some plans, or --devices, to rank all. --with adds keys.")
     if plan and keys:
@@ -56,9 +56,9 @@ def estimate(
     described = read_hardware(hardware)
 
     from diffpace.planner import ranking
-    from diffpace.report.bench import output_console
     from diffpace.report.planner import print_estimates
     from diffpace.report.progress import Display
+    from diffpace.report.terminal import output_console
     from diffpace.results.files import to_json
 
     estimates = ranking.estimate(

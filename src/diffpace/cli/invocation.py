@@ -28,7 +28,7 @@ def command_to_repeat() -> list[str] | None:
     """Without --out, which would be refused the second time."""
     if (arguments := _arguments.get()) is None:
         return None
-    kept = [each for each in take(arguments, "--out")[1] if each != "--json"]
+    kept = [each for each in take(arguments, "--out")[1] if each not in ("--json", "--resume")]
     return [each.encode(errors="backslashreplace").decode() for each in kept]
 
 
@@ -49,7 +49,7 @@ def under_torchrun() -> bool:
 
 
 def is_spokesman() -> bool:
-    """Under torchrun every process reads the same options, and one on each machine says what there is to say of them."""
+    """Under torchrun every process reads the same options, and one on each machine speaks of them."""
     return not under_torchrun() or os.environ.get("LOCAL_RANK", "0") == "0"
 
 

@@ -15,6 +15,10 @@ from diffpace.results.typed import read_duration
 from diffpace.runner.request import Dtype, Profiling, Request, Shape, read_assignments
 
 MAX_SIDE = 32768
+MAX_COUNTS = {
+    **dict.fromkeys(("batch", "blocks", "threads", "rounds", "nodes"), 4096),
+    **dict.fromkeys(("steps", "frames", "warmup", "repeat"), 100_000),
+}
 _BATCH_FROM_A_FILE = 16
 """Files hold thousands of prompts, which no call could take."""
 
@@ -95,7 +99,7 @@ class Options:
 
     def request(self, model: str, *, several_sizes: bool = False, **more: Any) -> Request:
         for name in ("frames", "steps", "batch", "blocks", "threads"):
-            at_least(name, getattr(self, name), 1)
+            check_count(name, getattr(self, name))
         if not 0 <= self.seed < 2**62:
             raise InputError(f"--seed takes a whole number from 0 to 2^62, not {self.seed}.")
         if self.guidance is not None and not math.isfinite(self.guidance):
@@ -174,9 +178,11 @@ class ProfileOptions:
         )
 
 
-def at_least(option: str, value: int | None, lowest: int) -> None:
+def check_count(option: str, value: int | None, lowest: int = 1) -> None:
     if value is not None and value < lowest:
         raise InputError(f"--{option} takes a whole number from {lowest} up, not {value}.")
+    if value is not None and value > (most := MAX_COUNTS.get(option, math.inf)):
+        raise InputError(f"--{option} takes at most {most}, not {value}.")
 
 
 def read_sizes(text: str) -> list[tuple[int, int]]:

@@ -29,11 +29,12 @@ def run(
     parsed, request = Plan.parse(plan), (options or Options()).request(model)
     forking.warm_up()
 
-    from diffpace.report.bench import output_console, print_run
+    from diffpace.report.bench import print_run
     from diffpace.report.progress import Display
+    from diffpace.report.terminal import output_console
     from diffpace.results.files import to_json
     from diffpace.runner import run as runner
-    from diffpace.runner.bench import exit_status
+    from diffpace.runner.judging import exit_status
 
     result = runner.run(request, parsed, out, Display())
     if result is None:

@@ -1,19 +1,18 @@
 import math
-import re
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from diffpace.cli.estimate import Keys
-from diffpace.cli.options import Baseline, Json, ModelName, Options, at_least
+from diffpace.cli.invocation import command_to_repeat
+from diffpace.cli.options import Baseline, Json, ModelName, Options, check_count
 from diffpace.errors import InputError
 from diffpace.plan import Plan
 from diffpace.results.search import Goal, Objective
+from diffpace.results.typed import read_bytes, read_duration
 from diffpace.runner import forking
 from diffpace.runner.request import DEFAULT_MODEL
-
-_NUMBER = r"([0-9]+\.?[0-9]*|\.[0-9]+)"
 
 
 def tune(
@@ -53,53 +52,43 @@ def tune(
     out
         The folder for the search. The same command with the same folder resumes it.
     """
-    at_least("devices", devices, 1)
+    check_count("devices", devices)
     if min_psnr is not None and not 0 < min_psnr <= 100:
         raise InputError(f"--min-psnr takes decibels from 0 to 100, such as 30, not {min_psnr:g}.")
     goal = Goal(
         devices=devices or 0,
         objective=objective,
         min_psnr=min_psnr,
-        max_memory_bytes=None if max_memory is None else read_bytes(max_memory),
+        max_memory_bytes=None if max_memory is None else read_bytes(max_memory, "--max-memory"),
         keys=str(Plan.parse(keys or "single")),
     )
-    seconds = math.inf if budget is None else read_duration(budget)
+    seconds = math.inf if budget is None else read_duration(budget, "--budget")
     # Here prompts are samples to judge by, and not the images of one batch.
     options = options or Options()
-    at_least("batch", options.batch, 1)
+    check_count("batch", options.batch)
     request = replace(options, batch=None).request(model)
     shape = msgspec.structs.replace(request.shapes[0], batch=options.batch or 1)
     request = msgspec.structs.replace(request, shapes=[shape])
     forking.warm_up()
 
     from diffpace.planner import search
-    from diffpace.report.bench import output_console
+    from diffpace.report.page import save_page
     from diffpace.report.planner import print_search
     from diffpace.report.progress import Display
-    from diffpace.results.files import to_json
+    from diffpace.report.terminal import output_console
+    from diffpace.results.files import PAGE, to_json
 
-    finished = search.tune(request, goal, out, Display(), budget=seconds, hardware=hardware, baseline=baseline)
+    display, command, out = Display(), command_to_repeat(), out and out.expanduser()
+    finished = search.tune(
+        request, goal, out, display, budget=seconds, hardware=hardware, baseline=baseline, command=command
+    )
     if finished is None:
         return 0
     result, folder = finished
+    console = display.console if json else output_console()
     if json:
         print(to_json(result))
     else:
-        print_search(output_console(), result, folder)
+        print_search(console, result, folder)
+    console.print(f"The report: {save_page(result, folder, folder / PAGE)}", soft_wrap=True)
     return 0 if result.best else 1
-
-
-def read_bytes(text: str) -> int:
-    found = re.fullmatch(rf"\s*{_NUMBER}\s*([kmgt])(i?)b?\s*", text.lower())
-    if not found or not 0 < float(found[1]) < 1e12:
-        raise InputError(f"--max-memory takes a size with its unit, such as 40GB, 22.5GiB or 900MB, not {text!r}.")
-    return round(float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1))
-
-
-def read_duration(text: str) -> float:
-    part = rf"\s*{_NUMBER}\s*(h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)\s*"
-    parts = re.findall(part, text.lower()) if re.fullmatch(f"(?:{part})+", text.lower()) else []
-    seconds = sum(float(number) * {"h": 3600, "m": 60, "s": 1}[unit[0]] for number, unit in parts)
-    if not seconds:
-        raise InputError(f"--budget takes a time with its unit, such as 90s, 10m or 1h30m, not {text!r}.")
-    return seconds

@@ -25,8 +25,8 @@ def verify(
     parsed, request = Plan.parse(plan), (options or Options()).request(model)
     forking.warm_up()
 
-    from diffpace.report.bench import output_console
     from diffpace.report.progress import Display
+    from diffpace.report.terminal import output_console
     from diffpace.report.verify import print_verdict
     from diffpace.results.files import to_json
     from diffpace.runner import verify as runner

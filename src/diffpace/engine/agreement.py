@@ -1,20 +1,67 @@
-"""Ranks that share an image must start from the same noise and be asked for the same thing."""
+"""Ranks must hold the same plan and model, start from the same noise, and be asked for the same thing."""
 
+import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from diffpace.engine.instances import leaves, map_leaves, shapes_of
 from diffpace.engine.mesh import Mesh
 from diffpace.errors import PlanError
+from diffpace.plan import Plan
 
 _SAMPLES = 256
 _NOISE_TOLERANCE = 0.1
 """Unlike GPUs round a VAE's latents differently, by a few per cent in 16 bits. Other noise is 141% away."""
+_WEIGHTS_SAMPLED = 4
+_WEIGHT_TOLERANCE = 0.01
+"""Above the rounding of a LoRA that unlike devices fused."""
+
+
+def check_setup(plan: Plan, models: Mapping[str, nn.Module]) -> None:
+    """Refuse, on every rank and before they form groups, plans or models that differ between them."""
+    outlines = {
+        name: f"{type(model).__name__} of {sum(weight.numel() for weight in model.parameters()):,} parameters in "
+        + " and ".join(sorted({str(weight.dtype).removeprefix("torch.") for weight in model.parameters()}))
+        for name, model in models.items()
+    }
+    setups = _from_every_rank({"plan": str(plan), "model": ", ".join(outlines.values())})
+    for rank, setup in enumerate(setups):
+        for what, theirs in setup.items():
+            if theirs != setups[0][what]:
+                raise PlanError(f"Ranks 0 and {rank} disagree on the {what}: {setups[0][what]} against {theirs}.")
+    for name, model in models.items():
+        check_weights(name, model, model.get_parameter)
+
+
+def check_weights(name: str, model: nn.Module, read: Callable[[str], Tensor | None]) -> None:
+    """Compares the start of a few matrices, which tells one checkpoint from another. Hollow ones are passed over."""
+    matrices = [path for path, weight in model.named_parameters() if weight.ndim > 1]
+    ours = {}
+    for path in matrices[:: max(len(matrices) // _WEIGHTS_SAMPLED, 1)]:
+        weight = read(path)
+        if weight is not None and type(weight) in (Tensor, nn.Parameter) and not weight.is_meta:
+            ours[path] = weight.detach()[0].flatten()[:_SAMPLES].float().tolist()
+    first, *others = _from_every_rank(ours)
+    for rank, theirs in enumerate(others, 1):
+        for path in (path for path in first if path in theirs):
+            one, other = first[path], theirs[path]
+            if len(one) != len(other) or math.dist(one, other) > _WEIGHT_TOLERANCE * math.hypot(*one):
+                raise PlanError(
+                    f"Ranks 0 and {rank} disagree on the model: they hold different weights in {name}.{path}. "
+                    "Load the same checkpoint on every rank, or seed a random model alike."
+                )
+
+
+def _from_every_rank(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 @contextmanager

@@ -72,6 +72,7 @@ def install(target: Any, plan: Plan, *, own_images: bool = False) -> None:
 
     if plan.devices > 1:
         _take_device(target, parts)
+        agreement.check_setup(plan, {model.name: model.module for model in parts.denoisers})
     mesh = build_mesh(plan, own_images=own_images)
     put_on(parts, plan, mesh)
     if parts.pipeline is None:

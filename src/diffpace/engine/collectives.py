@@ -24,6 +24,11 @@ def mark(kind: Kind, **fields: object) -> AbstractContextManager[Any]:
     return torch.profiler.record_function(format_mark(kind, **fields)) if is_profiling() else nullcontext()
 
 
+class Witness:
+    note: Callable[[str], None] | None = None
+    """Is told of each collective as this process enters it, so that a hang can be placed."""
+
+
 class Axis:
     """This rank's group along one named axis. On an axis of one rank nothing is sent."""
 
@@ -128,6 +133,8 @@ class Axis:
         self.calls += 1
         self.bytes += 0 if op == "recv" else sent.nbytes
         sequence, ranks = -self._transfers if is_transfer else self.calls - self._transfers - 1, self._members
+        if Witness.note:
+            Witness.note(f"{op} on {self.name}, number {self.calls}")
         with mark("collective", op=op, axis=self.name, bytes=sent.nbytes, seq=sequence, ranks=ranks, **more):
             works = [] if sent.is_meta else launch()
 

@@ -12,6 +12,7 @@ from diffpace.planner.hardware import FORMAT, Collective, Hardware, at, to_toml
 from diffpace.planner.links import bytes_on_the_wire, rounds
 from diffpace.report.progress import Display
 from diffpace.results import files
+from diffpace.results.files import replace_file
 from diffpace.results.schema import Inputs, Model
 from diffpace.runner import launch, machine, preflight
 from diffpace.runner.channel import Failure
@@ -24,8 +25,7 @@ _TURNS = 5
 def calibrate(devices: int | None, threads: int | None, out: Path, display: Display) -> Hardware | None:
     """None on the ranks of torchrun that only follow."""
     with launch.Launcher() as launcher:
-        if launcher.rank > 0:
-            launcher.follow()
+        if not launcher.lead_or_follow(options=(devices, threads)):
             return None
         if out.exists():
             raise InputError(f"{out} exists. Choose another --out, or remove it.")
@@ -39,9 +39,8 @@ def calibrate(devices: int | None, threads: int | None, out: Path, display: Disp
 
 
 def write(hardware: Hardware, file: Path) -> None:
-    file.write_text(
-        to_toml(hardware, f"Every figure was measured by diffpace calibrate on {date.today()}."), encoding="utf-8"
-    )
+    heading = f"Every figure was measured by diffpace calibrate on {date.today()}."
+    replace_file(file, to_toml(hardware, heading).encode())
 
 
 def measure(

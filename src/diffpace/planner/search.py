@@ -1,13 +1,11 @@
 """`tune`: what is refused at the start, and the folder in which a search is kept and resumed."""
 
-import hashlib
 import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from diffpace.errors import InputError
@@ -22,10 +20,12 @@ from diffpace.planner.tuner import Tuner
 from diffpace.report.progress import Display
 from diffpace.results import files
 from diffpace.results.search import Goal, Search
+from diffpace.results.secrets import scrubbed
+from diffpace.results.stored import open_to_resume, question_of
 from diffpace.runner import launch, machine
 from diffpace.runner.calls import parameters_of
 from diffpace.runner.request import Request
-from diffpace.runner.session import Session, baseline_plan
+from diffpace.runner.session import Session, baseline_plan, parts_of
 
 _HARDWARE = "hardware.toml"
 
@@ -39,13 +39,13 @@ def tune(
     budget: float,
     hardware: str | None,
     baseline: str | None,
+    command: list[str] | None = None,
 ) -> tuple[Search, Path] | None:
     """A goal for 0 devices takes all. None on the ranks of torchrun that only follow."""
     started = time.monotonic()
     given = read_hardware(hardware) if hardware else None
     with launch.Launcher() as launcher:
-        if launcher.rank > 0:
-            launcher.follow()
+        if not launcher.lead_or_follow(goal=goal, **parts_of(request)):
             return None
         goal = replace(goal, devices=goal.devices or launcher.world or machine.gpus() or 1)
         check_space(goal.devices, Plan.parse(goal.keys))
@@ -57,10 +57,8 @@ def tune(
         _check_goal(goal, request, baseline)
         environment = machine.describe_environment(launcher.machines)
         asked = request.model, request.inputs, request.shapes, request.dtype, request.threads, goal, given, baseline
-        question = hashlib.sha256(msgspec.json.encode([asked, environment.devices, environment.versions])).hexdigest()
-        fresh = Search(
-            model=request.model, inputs=request.inputs, environment=environment, goal=goal, question=question
-        )
+        fresh = Search(model=request.model, inputs=request.inputs, environment=environment, goal=goal, command=command)
+        fresh = scrubbed(replace(fresh, question=question_of(asked, environment)))
         with _opened(out, fresh) as (search, folder):
             trials = Trials(session, search, folder, started=started, budget=budget)
             search.warnings, search.dropped, search.best, search.front = list(session.warnings), [], None, []
@@ -99,26 +97,15 @@ def _check_goal(goal: Goal, request: Request, baseline: str | None) -> None:
 
 @contextmanager
 def _opened(out: Path | None, fresh: Search) -> Iterator[tuple[Search, Path]]:
-    if out is None or not (out / files.RESULT).is_file():
-        with files.result_folder(out) as folder:
-            try:
-                yield fresh, folder
-            except InputError:
-                if not fresh.trials:  # a refusal leaves no folder behind
-                    (folder / _HARDWARE).unlink(missing_ok=True)
-                    (folder / files.RESULT).unlink(missing_ok=True)
-                raise
-        return
-    try:
-        stored = msgspec.json.decode((out / files.RESULT).read_bytes(), type=Search)
-    except msgspec.DecodeError as error:
-        raise InputError(f"{out} holds a result that is no search. Choose another --out.") from error
-    if (stored.format, stored.question) != (fresh.format, fresh.question):
-        raise InputError(
-            f"{out} holds a search with another model, options, devices or versions. Repeat its command to resume "
-            "it, or choose another --out."
-        )
-    yield stored, out
+    with files.result_folder(out, resume=True) as folder:
+        search = open_to_resume(folder, fresh) or fresh
+        try:
+            yield search, folder
+        except InputError:
+            if not search.trials:  # a refusal leaves no folder behind
+                (folder / _HARDWARE).unlink(missing_ok=True)
+                (folder / files.RESULT).unlink(missing_ok=True)
+            raise
 
 
 def _this_machine(session: Session, devices: int, folder: Path) -> Hardware:

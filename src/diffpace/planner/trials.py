@@ -8,8 +8,9 @@ import numpy as np
 from diffpace.plan import Plan
 from diffpace.planner.samples import assured_psnr
 from diffpace.results import files, quality
+from diffpace.results.cases import set_speedup
 from diffpace.results.search import Phase, Search, Trial
-from diffpace.runner.bench import _judge, _keep_files, read_case
+from diffpace.runner.judging import judge, keep_files, read_case
 from diffpace.runner.request import Job, Request
 from diffpace.runner.session import Session
 
@@ -52,7 +53,7 @@ class Trials:
             if case.status == "ok" and phase != "cropped":
                 self._judge(trial, pictures)
             if phase in ("whole", "confirm"):
-                _keep_files(case, pictures, self._folder)
+                keep_files(case, pictures, self._folder)
             Path(job.folder, "0", "output.npy").unlink()
             self._overhead = time.monotonic() - start - (request.warmup + request.repeat) * (case.median_seconds or 0)
         self._search.trials.append(trial)
@@ -69,11 +70,11 @@ class Trials:
     def _judge(self, trial: Trial, pictures: np.ndarray) -> None:
         file, case = self._folder / _REFERENCES / f"{trial.phase}.npy", trial.case
         if case.baseline:
-            files.make_folder(file.parent)
-            np.save(file, pictures)
+            files.write_array(pictures, file)
         baseline = next((t.case for t in self._search.trials if t.phase == trial.phase and t.case.baseline), case)
         expected = np.load(file, mmap_mode="r")
-        _judge(case, pictures, baseline, expected)
+        judge(case, pictures, baseline, expected)
+        set_speedup(case, baseline)
         if case.status == "ok" and case.approximate and len(pictures) > 1:
             pairs = zip(pictures, expected, strict=True)
             trial.psnr_by_image = [quality.compare(ours[None], theirs[None]).psnr for ours, theirs in pairs]

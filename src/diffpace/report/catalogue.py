@@ -15,8 +15,9 @@ def print_catalogue(console: Console, catalogue: Catalogue) -> None:
         takes = f"takes all but {', '.join(lacking)}" if lacking else "takes all"
         console.print(Padding(f"{takes}\n{' '.join(family.presets)}", (0, 2), expand=False))
     console.print(
-        f"\nrandom:NAME is a real architecture with random weights. {catalogue.default}, the default, is a small trained "
-        "FLUX. A Hub id, a folder or file.py:function belongs to a family by its denoiser's class. Any other pipeline "
+        f"\nrandom:NAME is a real architecture with random weights. {catalogue.default}, the default, is a small "
+        "trained FLUX. A Hub id, a folder or file.py:function belongs to a family by its denoiser's class. "
+        "Any other pipeline "
         "is timed and profiled too, and takes dp, cfg, compile, quant and steps."
     )
 

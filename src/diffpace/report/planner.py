@@ -8,7 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from diffpace.report.bench import counted, describe_model, print_notes
+from diffpace.report.bench import print_notes
+from diffpace.report.words import counted, describe_model
 from diffpace.results.search import Dropped, Estimate, Estimates, Point, Search
 from diffpace.traces.units import format_bytes, format_time
 

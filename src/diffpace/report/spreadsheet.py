@@ -68,5 +68,5 @@ def _written(rows: list[dict[str, Any]]) -> str:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet runs text that begins like a formula. Where it parts cells at semicolons, a cell begins there too."""
+    """A spreadsheet runs text that begins like a formula. In some languages a cell also begins at a semicolon."""
     return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", visible(value)) if isinstance(value, str) else value

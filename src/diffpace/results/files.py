@@ -1,6 +1,9 @@
 """Writing results and pictures. Nothing that was there before is ever overwritten."""
 
+import errno
+import fcntl
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +21,7 @@ from diffpace.results.schema import Case, Result
 RESULT = "result.json"
 ANALYSIS = "analysis.json"
 PAGE = "report.html"
+UNFINISHED = "unfinished"
 FRAMES_PER_SECOND = 16
 
 _PICTURES = (".png", ".webp", ".jpg", ".jpeg", ".gif")
@@ -42,16 +46,36 @@ def write_text(path: Path, text: str) -> Path:
     return replace_file(path, content)
 
 
+def write_array(array: np.ndarray, path: Path) -> None:
+    """As np.save, which would hide why a write failed."""
+    array = np.ascontiguousarray(array)
+    with replacing(path) as partial, partial.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+        file.write(array.data)
+
+
 def replace_file(path: Path, content: bytes) -> Path:
-    """Atomically, so that an interrupted write leaves what was there."""
-    make_folder(path.parent)
-    partial = path.with_name(f"{path.name}.partial")
-    try:
+    with replacing(path) as partial:
         partial.write_bytes(content)
+    return path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the path's place once it is whole and on the disk."""
+    make_folder(path.parent)
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
-    return path
+        advice = "Free some space there" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose another --out"
+        raise InputError(f"Cannot write {path}: {error.strerror or error}. {advice}.") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -70,22 +94,41 @@ def check_result_folder(folder: Path) -> None:
         raise InputError(f"{folder} is a file. Give --out a folder.")
     for name in (RESULT, ANALYSIS, PAGE, "images", "traces"):
         if (folder / name).exists():
-            raise InputError(f"{folder} already holds a result ({name}). Choose another --out, or remove it.")
+            resume = " bench --resume goes on with it." * (folder / UNFINISHED).exists()
+            raise InputError(f"{folder} already holds a result ({name}). Choose another --out, or remove it.{resume}")
 
 
 @contextmanager
-def result_folder(folder: Path | None) -> Iterator[Path]:
-    """Claim a folder by making `images` in it, which two runs cannot both do. A run that stores nothing gives it up."""
+def result_folder(folder: Path | None, *, resume: bool = False) -> Iterator[Path]:
+    """A folder that no other run has. One that stores nothing gives it up."""
     folder = folder or dated_folder()
-    check_result_folder(folder)
-    make_folder(folder / "images", exist_ok=False)
+    was_begun = (folder / "images").is_dir() and not (folder / PAGE).exists()
+    if not (resume and (was_begun or (folder / RESULT).is_file())):
+        check_result_folder(folder)
+    make_folder(folder / "images", exist_ok=resume)  # which two runs cannot both do, even where there are no locks
+    with _locked(folder):
+        try:
+            yield folder
+        finally:
+            if not (folder / RESULT).exists():
+                with suppress(OSError):
+                    (folder / "images").rmdir()
+                    folder.rmdir()
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    handle = os.open(folder, os.O_RDONLY)
     try:
-        yield folder
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        yield
     finally:
-        if not (folder / RESULT).exists():
-            with suppress(OSError):
-                (folder / "images").rmdir()
-                folder.rmdir()
+        os.close(handle)
 
 
 def dated_folder() -> Path:
@@ -138,8 +181,10 @@ def write_picture(picture: np.ndarray, path: Path) -> None:
     if path.suffix.lower() == ".mp4":
         import imageio.v3 as imageio
 
-        imageio.imwrite(path, pixels, plugin="FFMPEG", fps=FRAMES_PER_SECOND)
+        with replacing(path) as partial:
+            imageio.imwrite(partial, pixels, plugin="FFMPEG", fps=FRAMES_PER_SECOND)
         return
     first, *rest = (Image.fromarray(frame.squeeze(-1) if frame.shape[-1] == 1 else frame) for frame in pixels)
     animation = {"save_all": True, "append_images": rest, "duration": 1000 // FRAMES_PER_SECOND, "loop": 0}
-    first.save(path, format=None, quality=95, **animation if rest else {})
+    with replacing(path) as partial:
+        first.save(partial, format=None, quality=95, **animation if rest else {})

@@ -69,7 +69,7 @@ def to_maxdiffusion(result: Result, case: Case) -> str:
 
 
 def to_colossalai(result: Result, cases: Sequence[Case]) -> str:
-    """Their modes are diffusers and colossalai. Any plan of ours is a mode of its own, so that none is taken for theirs."""
+    """Their modes are diffusers and colossalai. Each plan of ours is a mode of its own, not to be taken for those."""
     records = []
     for case in cases:
         mode = "diffusers" if case.plan == STOCK else _OUR_MODE + case.plan

@@ -66,7 +66,8 @@ def _from_table(text: str, path: Path, delimiters: str) -> list[str]:
         return []
     if not (start := _find_header(text, delimiters)):
         raise InputError(
-            f"{path} has no column headed prompt, caption or text. Its first line is {text.strip()[:200].splitlines()[0]!r}.\n"
+            f"{path} has no column headed prompt, caption or text. "
+            f"Its first line is {text.strip()[:200].splitlines()[0]!r}.\n"
             "Add that heading, or name the file .txt if each whole line is a prompt."
         )
     skipped, delimiter = start

@@ -144,6 +144,8 @@ class Result(Struct, kw_only=True):
     environment: Environment
     command: list[str] | None = None
     """The arguments that repeat the run."""
+    question: str | None = None
+    """A digest of all that decides the cases. A run resumes only under the same."""
     warmup: int | None = None
     source: str | None = None
     """The other tool whose file this was read from."""

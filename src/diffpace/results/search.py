@@ -95,8 +95,6 @@ class Search(Result, kw_only=True):
     """`cases` are the baseline and the finalists. Only a search's result.json has a `goal`."""
 
     goal: Goal
-    question: str
-    """A digest of all that decides the trials. A search resumes only under the same."""
     best: str | None = None
     finished: bool = False
     seconds_spent: float = 0.0

@@ -4,10 +4,13 @@ import json
 import math
 import re
 import tomllib
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from diffpace.errors import InputError
+
+MAX_FILE_MIB = 128
 
 _NUMBER = r"([0-9]+\.?[0-9]*|\.[0-9]+)"
 _SECONDS = {
@@ -22,11 +25,14 @@ _BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-or
 def read_text(path: Path) -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Every line ending becomes a line feed."""
     try:
-        raw = path.expanduser().read_bytes()
+        with path.expanduser().open("rb") as file:
+            raw = b"".join(islice(iter(lambda: file.read(1 << 20), b""), MAX_FILE_MIB + 1))
     except FileNotFoundError:
         raise InputError(f"There is no file {path}.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(raw) > MAX_FILE_MIB << 20:
+        raise InputError(f"{path} is larger than {MAX_FILE_MIB} MiB, the most that diffpace reads of such a file.")
     try:
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
@@ -102,6 +108,13 @@ def read_duration(text: str, option: str) -> float:
     if not 0 < seconds < math.inf:
         raise InputError(f"{option} takes a positive time, such as 90, 90s, 1.5m or 1h30m, not {text!r}.")
     return seconds
+
+
+def read_bytes(text: str, option: str) -> int:
+    found = re.fullmatch(rf"\s*{_NUMBER}\s*([kmgt])(i?)b?\s*", re.sub(r",(?=[0-9]{1,2}(?![0-9]))", ".", text.lower()))
+    if not found or not 1e-3 < float(found[1]) < 1e12:
+        raise InputError(f"{option} takes a size with its unit, such as 40GB, 22.5GiB or 900MB, not {text!r}.")
+    return round(float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1))
 
 
 def read_percentage(text: str, option: str) -> float:

@@ -10,10 +10,11 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import timedelta
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,16 @@ import msgspec
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, Std, start_processes
 
+from diffpace.errors import CaseError, InputError
 from diffpace.plan import Plan
-from diffpace.runner import forking
+from diffpace.runner import forking, pulse, stalls
 from diffpace.runner.channel import Channel, Failure, Progress
 from diffpace.runner.request import Job
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 5
+_START_SECONDS = 300
+_LIBRARIES = ("diffpace", "torch", "diffusers", "transformers")
 _PROFILER_CHATTER = ("USDT:", "STAGE:")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -56,6 +60,7 @@ class Launcher:
             listener = socket.create_server(("127.0.0.1", 0))  # left to itself, the store listens on every interface
             host, port = self._address = listener.getsockname()
             self._store = dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+        self._pulses = pulse.Pulses(self._store)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -65,13 +70,36 @@ class Launcher:
     def machines(self) -> int:
         return int(os.environ.get("GROUP_WORLD_SIZE", 1)) if self.under_torchrun else 1
 
+    def lead_or_follow(self, **asked: object) -> bool:
+        """True on the first rank, once all were asked for the same. The others run its jobs, and then return."""
+        asked["versions"] = {library: version(library) for library in _LIBRARIES}
+        channel, ours = self._next_channel(), {name: msgspec.json.encode(each).decode() for name, each in asked.items()}
+        if self.rank > 0:
+            channel.put(f"asked/{self.rank}", ours)
+            self._follow()
+            return False
+        answers = self._answers(channel, "asked", range(1, self.world), patience=_START_SECONDS)
+        for rank in range(1, self.world):
+            if rank not in answers:
+                raise CaseError(f"Rank {rank} never reported. Its machine's output says why.")
+            theirs = msgspec.json.decode(answers[rank])
+            if name := next((name for name in ours if theirs.get(name) != ours[name]), None):
+                raise InputError(
+                    f"Ranks 0 and {rank} disagree on the {name}. Run the same command, with the same files and "
+                    "versions, on every machine."
+                )
+        return True
+
     def run(
         self, job: Job, on_progress: Callable[[Progress], None], on_log: Callable[[str], None]
     ) -> Iterator[bytes | Failure]:
         """Yields the first rank's report on each shape as it comes, and last a Failure if there is one."""
+        timeout, devices, reports = job.request.timeout, Plan.parse(job.plan).devices, 0
+        if silent := self._silent(range(devices)):
+            yield Failure("failed", pulse.lost(silent))
+            return
         channel = self._next_channel()
         channel.put("job", job)
-        timeout, reports = job.request.timeout, 0
         with self._workers(job, channel) as workers, ExitStack() as stack:
             stack.callback(channel.put, "stop", True)
             log = stack.enter_context(Path(workers.stderrs[0]).open("a+", errors="replace"))
@@ -91,32 +119,79 @@ class Launcher:
                         on_log(line)
                 if progress := channel.progress():
                     on_progress(progress)
-                if not (ended or failure) and timeout and time.monotonic() - started > timeout:
-                    failure = Failure("timeout", f"Still running after {timeout:g} s. Raise --timeout.")
                 if failure:
                     time.sleep(4 * _POLL_SECONDS)  # a killed rank's launcher may not have noticed yet
                     self._has_ended(workers, channel)
-                    failure = failure if failure.kind == "timeout" else channel.failure()
+                    failure = channel.failure()
+                elif not ended and (silent := self._silent(range(devices))):
+                    failure = Failure("failed", pulse.lost(silent))
+                elif not ended and timeout and time.monotonic() - started > timeout:
+                    places, stacks = stalls.describe(self._locate_all(workers, channel, devices), devices)
+                    failure = Failure(
+                        "timeout", f"Still running after {timeout:g} s. Raise --timeout.\n{places}", stacks
+                    )
                 if ended or failure:
                     break
                 time.sleep(_POLL_SECONDS)
         if failure:
             yield failure
 
-    def follow(self) -> None:
-        """Under torchrun, on every rank but the first: run this rank's worker for each job until dismissed."""
-        while True:
-            channel = self._next_channel()
-            while (order := channel.get("job")) is None:
+    def _follow(self) -> None:
+        """Run this rank's worker for each job until dismissed."""
+        dismissed = threading.Event()
+        if self.machines > 1:
+            pulse.keep_beating(self._address, self.rank, dismissed)
+        try:
+            while job := self._next_order(channel := self._next_channel()):
+                if self.rank < Plan.parse(job.plan).devices and not channel.get("stop"):
+                    self._serve(job, channel)
+            dismissed.set()
+            channel.put(f"left/{self.rank}", True)
+        except dist.DistError:
+            raise CaseError(pulse.lost_the_first(self._address, self.rank)) from None
+        finally:
+            dismissed.set()
+
+    def _next_order(self, channel: Channel) -> Job | None:
+        while (order := channel.get("job")) is None:
+            time.sleep(4 * _POLL_SECONDS)
+        return msgspec.json.decode(order, type=Job | None)
+
+    def _serve(self, job: Job, channel: Channel) -> None:
+        with self._workers(job, channel) as workers:
+            while not self._has_ended(workers, channel) and not channel.get("stop"):
+                if channel.get("locate") and not channel.get(f"located/{self.rank}"):
+                    channel.put(f"located/{self.rank}", self._locate(workers)[self.rank])
                 time.sleep(4 * _POLL_SECONDS)
-            job = msgspec.json.decode(order, type=Job | None)
-            if job is None:
-                channel.put(f"left/{self.rank}", True)
-                return
-            if self.rank < Plan.parse(job.plan).devices:
-                with self._workers(job, channel) as workers:
-                    while not self._has_ended(workers, channel) and not channel.get("stop"):
-                        time.sleep(4 * _POLL_SECONDS)
+
+    def _locate(self, workers: PContext) -> dict[int, stalls.Whereabouts]:
+        return stalls.find(self._logs, {self.rank + index: process for index, process in workers.pids().items()})
+
+    def _locate_all(self, workers: PContext, channel: Channel, devices: int) -> dict[int, stalls.Whereabouts]:
+        channel.put("locate", True)
+        found = self._locate(workers)
+        others = self._answers(channel, "located", set(range(devices)) - set(found), patience=_GRACE_SECONDS)
+        return found | {rank: msgspec.json.decode(answer, type=stalls.Whereabouts) for rank, answer in others.items()}
+
+    def _answers(self, channel: Channel, key: str, ranks: Iterable[int], *, patience: float) -> dict[int, bytes]:
+        """Those that come in time, from ranks that are still there."""
+        answers, deadline = {}, time.monotonic() + patience
+        for rank in ranks:
+            while not (answer := channel.get(f"{key}/{rank}")):
+                if time.monotonic() > deadline or self._silent([rank]):
+                    break
+                time.sleep(_POLL_SECONDS)
+            if answer:
+                answers[rank] = answer
+        return answers
+
+    def _silent(self, ranks: Iterable[int]) -> list[int]:
+        """On one machine torchrun itself ends everything when a process dies."""
+        return self._pulses.silent(rank for rank in ranks if rank > 0) if self.machines > 1 else []
+
+    @property
+    def _logs(self) -> Path:
+        return self.scratch / f"logs-{self._launches}"
 
     def _next_channel(self) -> Channel:
         self._launches += 1
@@ -125,8 +200,7 @@ class Launcher:
     def _dismiss_followers(self) -> None:
         channel = self._next_channel()
         channel.put("job", None)
-        if self.world > 1:  # the store may end with this process
-            channel.store.wait([f"left/{rank}" for rank in range(1, self.world)], timedelta(seconds=120))
+        self._answers(channel, "left", range(1, self.world), patience=120)  # the store may end with this process
 
     @contextmanager
     def _workers(self, job: Job, channel: Channel) -> Iterator[PContext]:
@@ -141,13 +215,14 @@ class Launcher:
         for index, (rank, local_rank) in enumerate(seats):
             places = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": devices, "LOCAL_WORLD_SIZE": neighbours}
             environments[index] = _loopback_only(self.machines) | {name: str(value) for name, value in places.items()}
+        self._logs.mkdir()
         handlers = {number: signal.getsignal(number) for number in _SIGNALS}
         workers = start_processes(
             "diffpace",
             _enter_worker,
-            args=dict.fromkeys(environments, (self._address, self._launches)),
+            args=dict.fromkeys(environments, (self._address, self._launches, self._logs)),
             envs=environments,
-            logs_specs=DefaultLogsSpecs(log_dir=str(self.scratch / f"logs-{self._launches}"), redirects=Std.ALL),
+            logs_specs=DefaultLogsSpecs(log_dir=str(self._logs), redirects=Std.ALL),
             start_method=forking.start_method(),
         )
         try:

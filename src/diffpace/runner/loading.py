@@ -1,11 +1,13 @@
 """From a request to a pipeline that is ready to call, or to its skeleton, which has no weights."""
 
+import os
 import tempfile
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from diffpace.engine.agreement import check_weights
 from diffpace.engine.apply import install
 from diffpace.engine.check import changes_weights
 from diffpace.engine.parts import is_denoiser
@@ -40,6 +42,10 @@ def load(job: Job, device: torch.device) -> Opened:
 
     opened = open_pipeline(model, dtype, keep_hollow)
     _adjust(opened, request, weights=True)
+    if int(os.environ.get("LOCAL_WORLD_SIZE", plan.devices)) < plan.devices:  # each machine reads its own copy
+        for name, module in opened.pipeline.components.items():
+            if isinstance(module, nn.Module):
+                check_weights(name, module, opened.sources.get(module, module.get_parameter))
     if not divides_first:
         _fill(opened, torch.device("cpu"))
         adjustments.fuse_loras(opened.pipeline, model.loras)

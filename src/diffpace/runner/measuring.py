@@ -17,6 +17,7 @@ from diffpace.engine.generation import Decision, Observer, observe
 from diffpace.engine.runtime import runtime_of
 from diffpace.engine.shares import shares
 from diffpace.plan import Plan
+from diffpace.results.files import write_array
 from diffpace.results.schema import CachedCall, CacheUse, Case, Traffic
 from diffpace.runner import memory, peers
 from diffpace.runner.calls import call_arguments, check_call, deals_images, default_steps, pictures_of
@@ -130,7 +131,7 @@ def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -
 
     folder.mkdir(parents=True)
     whole = np.concatenate([own[index] for index in range(len(made)) for own in pictures if own])
-    np.save(folder / "output.npy", whole)
+    write_array(whole, folder / "output.npy")
     for name, content in traces:
         (folder / name).write_bytes(content)
     slowest = [max(same_run, key=lambda run: run.seconds) for same_run in zip(*all_runs, strict=True)]

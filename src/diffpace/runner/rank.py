@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from diffpace.engine.collectives import Witness
 from diffpace.engine.generation import Observer
 from diffpace.runner.channel import Channel, Progress
 
@@ -26,17 +27,24 @@ class Rank:
     def meet(self) -> None:
         """Wait until every rank's device is idle."""
         self.synchronize()
+        _note("the barrier between runs")
         dist.all_reduce(torch.zeros(1))
 
     def collect(self, value: T) -> list[T]:
         """Every rank's value on the first rank, and nothing on the others."""
         values: list[Any] = [None] * dist.get_world_size() if self.index == 0 else []
+        _note("the gathering of results")
         dist.gather_object(value, values or None, dst=0)
         return values
 
     def tell(self, activity: str, done: float = 0.0) -> None:
         if self.index == 0:
             self.channel.report_progress(Progress(activity, done))
+
+
+def _note(collective: str) -> None:
+    if Witness.note:
+        Witness.note(collective)
 
 
 class RunProgress(Observer):

@@ -6,7 +6,8 @@ from diffpace.plan import Plan
 from diffpace.report.progress import Display
 from diffpace.results import files
 from diffpace.results.schema import Result
-from diffpace.runner.bench import begin_result, read_case
+from diffpace.runner.bench import begin_result
+from diffpace.runner.judging import read_case
 from diffpace.runner.request import Job, Request
 from diffpace.runner.session import lead
 

@@ -71,11 +71,13 @@ class Session:
 def lead(request: Request, plans: list[Plan], display: Display) -> Iterator[Session | None]:
     """The session, or None on the ranks of torchrun but the first, once they have done as they were told."""
     with launch.Launcher() as launcher:
-        if launcher.rank > 0:
-            launcher.follow()
-            yield None
-        else:
-            yield Session(launcher, request, plans, display)
+        leads = launcher.lead_or_follow(plans=list(map(str, plans)), **parts_of(request))
+        yield Session(launcher, request, plans, display) if leads else None
+
+
+def parts_of(request: Request) -> dict[str, object]:
+    """Under the names that a message about a difference would use."""
+    return {"model": request.model, "shapes": request.shapes, "inputs": request.inputs, "options": request}
 
 
 def baseline_plan(spelling: str | None) -> Plan:

@@ -9,14 +9,16 @@ import threading
 import traceback
 import warnings
 from datetime import timedelta
+from pathlib import Path
 
 import msgspec
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
+from diffpace.engine import collectives
 from diffpace.errors import InputError, PlanError, PlanWarning
-from diffpace.runner import machine, processor
+from diffpace.runner import machine, processor, stalls
 from diffpace.runner.channel import Channel, Failure
 from diffpace.runner.measuring import measure_job
 from diffpace.runner.probes import calibrate_job
@@ -28,7 +30,8 @@ from diffpace.runner.sources import quieten_libraries
 _TASKS = {"measure": measure_job, "record": record_job, "calibrate": calibrate_job}
 
 
-def work(address: tuple[str, int], launch: int) -> None:
+def work(address: tuple[str, int], launch: int, logs: Path) -> None:
+    collectives.Witness.note = stalls.leave_tracks(logs, int(os.environ["RANK"]))
     threading.Thread(target=_end_with_parent, daemon=True).start()
     channel = Channel(dist.TCPStore(*address), launch)
     try:

@@ -2,7 +2,6 @@
 
 import difflib
 import math
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +11,7 @@ import tomlkit
 from msgspec import Meta, Struct
 
 from diffpace.errors import InputError
+from diffpace.results.typed import read_toml
 
 FORMAT = 1
 SHIPPED = {file.stem: file for file in sorted(Path(__file__).parent.glob("*.toml"))}
@@ -103,10 +103,7 @@ def read_hardware(name: str) -> Hardware:
                 + (f"Did you mean {nearest[0]}?" if nearest else "diffpace calibrate writes a file for this machine.")
             )
         file = SHIPPED[word]
-    try:
-        table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise InputError(f"{file} is not TOML: {error}.") from error
+    table = read_toml(file)
     if isinstance(table.get("format"), int) and table["format"] > FORMAT:
         raise InputError(f"{file} has format {table['format']}, and this diffpace reads up to {FORMAT}. Upgrade it.")
     try:

@@ -1,0 +1,78 @@
+"""What each rank was doing when time ran out. None of it needs the rank's help, which a stuck one cannot give."""
+
+import faulthandler
+import mmap
+import os
+import re
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+_SLOT = 256
+_ANSWER_SECONDS = 2
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+class Whereabouts(Struct, frozen=True):
+    collective: str
+    """The last that the rank entered."""
+    stack: str
+    """The innermost call first."""
+
+
+def leave_tracks(folder: Path, rank: int) -> Callable[[str], None]:
+    """In a worker. Returns the function that notes a collective, by a write to a mapped file."""
+    faulthandler.register(signal.SIGUSR1, os.open(folder / f"{rank}.stack", os.O_WRONLY | os.O_CREAT))
+    with (folder / f"{rank}.collective").open("w+b", buffering=0) as file:
+        file.write(bytes(_SLOT))
+        slot = mmap.mmap(file.fileno(), _SLOT)
+
+    def note(collective: str) -> None:
+        slot[:] = collective.encode()[:_SLOT].ljust(_SLOT, b"\0")
+
+    return note
+
+
+def find(folder: Path, processes: Mapping[int, int]) -> dict[int, Whereabouts]:
+    """Takes this machine's ranks with their process ids."""
+    started = [rank for rank in processes if (folder / f"{rank}.collective").exists()]  # the signal would end the rest
+    collectives = {rank: (folder / f"{rank}.collective").read_text().rstrip("\0") for rank in started}
+    for number in (signal.SIGUSR1, signal.SIGCONT):  # a stopped process answers as it wakes
+        for rank in started:
+            with suppress(ProcessLookupError):
+                os.kill(processes[rank], number)
+    deadline, stacks = time.monotonic() + _ANSWER_SECONDS, {rank: folder / f"{rank}.stack" for rank in started}
+    while time.monotonic() < deadline and not all(file.stat().st_size for file in stacks.values()):
+        time.sleep(0.05)
+    time.sleep(0.1)  # for the rest of what they are writing
+    found = {rank: Whereabouts(collectives[rank], _main_stack(stacks[rank])) for rank in started}
+    return {rank: found.get(rank, Whereabouts("", "")) for rank in processes}
+
+
+def describe(found: Mapping[int, Whereabouts], ranks: int) -> tuple[str, str]:
+    """A line for each group of ranks that are in the same place, and their stacks."""
+    groups: dict[Whereabouts | None, list[int]] = defaultdict(list)
+    for rank in range(ranks):
+        groups[found.get(rank)].append(rank)
+    lines, stacks = [], []
+    for place, members in groups.items():
+        who = f"Rank{'s' * (len(members) > 1)} {', '.join(map(str, members))}"
+        if place is None:
+            lines.append(f"{who}: no answer from that machine.")
+            continue
+        frame = _FRAME.search(place.stack)
+        where = f"in {frame[3]} ({Path(frame[1]).name}:{frame[2]})" if frame else "gave no stack"
+        lines.append(f"{who}: {where}; last collective entered: {place.collective or 'none'}.")
+        stacks += [f"{who}, innermost call first:\n{place.stack}"] * bool(frame)
+    return "\n".join(lines), "\n".join(stacks)
+
+
+def _main_stack(file: Path) -> str:
+    """The oldest thread is written last."""
+    last = file.read_text(errors="replace").rpartition("(most recent call first):")[2]
+    return "\n".join(line for line in last.splitlines() if _FRAME.search(line))
