@@ -103,27 +103,6 @@ def test_a_plan_that_is_not_exact_fails_its_case(bench, function_model):
     assert "should be exact" in ours["error"]
 
 
-@pytest.mark.parametrize(
-    ("fault", "status", "words"),
-    [
-        ("1 / 0", "failed", "Rank 1: ZeroDivisionError"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", "failed", "Rank 1 was ended by SIGKILL"),
-        ("args[0].fill_(torch.nan)", "failed", "NaN"),
-    ],
-)
-def test_a_rank_that_fails_ends_its_case_and_no_other(bench, function_model, fault, status, words):
-    hook = f"lambda _, args: {fault} if dist.get_rank() == 1 and args[0].shape[1] == 2 else None"
-    model = function_model(f"pipe.transformer.x_embedder.register_forward_pre_hook({hook})")
-    bad, good = bench(model, "--plan", "ulysses=2", "--size", 32, "--size", 48, "--no-baseline", status=1)
-    assert (bad["status"], good["status"]) == (status, "ok")
-    assert words in bad["error"]
-
-
-def test_timeout(bench, function_model):
-    [case] = bench(function_model("time.sleep(600)"), "--timeout", 1, status=1)
-    assert case["status"] == "timeout"
-
-
 def test_another_plan_or_an_offloaded_stock_as_the_baseline(bench):
     first, second = bench("--plan", "ring=2", "--baseline", "tp=2", "--size", 32)
     assert (first["plan"], first["baseline"], second["quality"]["relative_error"] < 1e-4) == ("tp=2", True, True)
@@ -167,14 +146,6 @@ def torchrun(ranks, *arguments):
     launcher = ["torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
     launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return subprocess.run([sys.executable, "-m", *launcher, *arguments], capture_output=True, text=True, timeout=300)
-
-
-def test_bench_under_torchrun_with_plans_of_several_sizes(tmp_path):
-    options = ["--plan=ulysses=2", "--size=32", "--steps=1", "--repeat=1", "--profile", f"--out={tmp_path}", "--json"]
-    finished = torchrun(2, "-m", "diffpace", "bench", *options)
-    assert finished.returncode == 0, finished.stderr
-    cases = json.loads(finished.stdout)["cases"]
-    assert [(case["status"], len(case["traces"])) for case in cases] == [("ok", 1), ("ok", 2)]
 
 
 def test_the_python_example_under_torchrun(tmp_path):

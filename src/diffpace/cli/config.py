@@ -147,9 +147,8 @@ def _sweep(arguments: list[str], swept: dict[str, list[tuple[Any, list[str]]]], 
 
     if (count := math.prod(map(len, swept.values()))) > _MOST_RUNS:
         raise InputError(f"{file} sweeps over {count} combinations, and the limit is {_MOST_RUNS}. Shorten a list.")
-    if under_torchrun() or "out" in swept:
-        cause = "out takes one value" if "out" in swept else "under torchrun a command runs once"
-        raise InputError(f"{file} sweeps over {' and '.join(swept)}, but {cause}. Give one value for each.")
+    if "out" in swept:
+        raise InputError(f"{file} lists several values for out, which takes one. Each run gets a name under it.")
     outs, arguments = take(arguments, "--out")
     for number, combination in enumerate(product(*swept.values()), 1):
         label = ", ".join(f"{name}={value}" for name, (value, _) in zip(swept, combination, strict=True))

@@ -1,4 +1,4 @@
-"""What `estimate` prints and `tune` stores. As in `schema`, fields are only ever added; see docs/planning.md."""
+"""What `estimate` prints and `tune` stores. As in `schema`, fields are only ever added; see docs/results.md."""
 
 from typing import Literal
 

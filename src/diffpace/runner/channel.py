@@ -20,7 +20,7 @@ class Failure(msgspec.Struct, frozen=True):
 
 
 class Channel:
-    def __init__(self, store: dist.Store, launch: int) -> None:
+    def __init__(self, store: dist.Store, launch: str) -> None:
         self.store = dist.PrefixStore(f"diffpace/{launch}", store)
 
     def put(self, key: str, message: object) -> None:

@@ -60,6 +60,8 @@ class Launcher:
             listener = socket.create_server(("127.0.0.1", 0))  # left to itself, the store listens on every interface
             host, port = self._address = listener.getsockname()
             self._store = dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+        # torchrun's store outlives a command, so each one that a rank runs gets keys of its own.
+        self._command = self._store.add(f"diffpace/commands/{self.rank}", 1)
         self._pulses = pulse.Pulses(self._store)
         return self
 
@@ -190,12 +192,16 @@ class Launcher:
         return self._pulses.silent(rank for rank in ranks if rank > 0) if self.machines > 1 else []
 
     @property
+    def _launch(self) -> str:
+        return f"{self._command}-{self._launches}"
+
+    @property
     def _logs(self) -> Path:
         return self.scratch / f"logs-{self._launches}"
 
     def _next_channel(self) -> Channel:
         self._launches += 1
-        return Channel(self._store, self._launches)
+        return Channel(self._store, self._launch)
 
     def _dismiss_followers(self) -> None:
         channel = self._next_channel()
@@ -220,7 +226,7 @@ class Launcher:
         workers = start_processes(
             "diffpace",
             _enter_worker,
-            args=dict.fromkeys(environments, (self._address, self._launches, self._logs)),
+            args=dict.fromkeys(environments, (self._address, self._launch, self._logs)),
             envs=environments,
             logs_specs=DefaultLogsSpecs(log_dir=str(self._logs), redirects=Std.ALL),
             start_method=forking.start_method(),

@@ -30,7 +30,7 @@ from diffpace.runner.sources import quieten_libraries
 _TASKS = {"measure": measure_job, "record": record_job, "calibrate": calibrate_job}
 
 
-def work(address: tuple[str, int], launch: int, logs: Path) -> None:
+def work(address: tuple[str, int], launch: str, logs: Path) -> None:
     collectives.Witness.note = stalls.leave_tracks(logs, int(os.environ["RANK"]))
     threading.Thread(target=_end_with_parent, daemon=True).start()
     channel = Channel(dist.TCPStore(*address), launch)

@@ -1,4 +1,4 @@
-"""Hardware files: what a device and its links can do. docs/hardware.md describes the format."""
+"""Hardware files: what a device and its links can do. docs/planning.md describes the format."""
 
 import difflib
 import math

@@ -1,0 +1,113 @@
+"""How well `estimate` and `tune` do on this machine, through the commands as a user runs them.
+
+    python benchmarks/planning.py [accuracy] [sweep] [ranking] [quality]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import product
+
+import numpy as np
+from quality import IMAGES, flux_mini
+from rounds import again_on_the_slow_link, measure, ratio, speedups
+
+from diffpace.results.quality import compare
+
+MODELS = {
+    "random:flux-tiny": ["ulysses=2", "tp=2"],
+    "random:pixart-tiny": ["ulysses=2", "cfg=2"],
+    "random:sd3-tiny": ["ring=2", "tp=2"],
+}
+SIZES = "256", "512"
+GRID = [f"steps={steps}" for steps in (20, 14, 10, 8, 7, 6)] + [
+    f"cache,cache.fn=1,cache.warmup={warmup},cache.threshold={threshold}" + f",steps={steps}" * (steps < 28)
+    for steps, warmup, threshold in product((28, 14), (2, 4), (0.05, 0.08, 0.15, 0.3))
+]
+
+
+def diffpace(*arguments):
+    """The command's JSON, its seconds, and its peak memory in GB."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "diffpace", *arguments, "--json"], stdout=subprocess.PIPE)
+    printed = process.stdout.read()
+    usage = os.wait4(process.pid, 0)[2]
+    return json.loads(printed), time.perf_counter() - start, usage.ru_maxrss / 1e6
+
+
+def as_plans(plans):
+    return [f"--plan={plan}" for plan in plans]
+
+
+def accuracy(folder):
+    diffpace("calibrate", "--devices=2", "--threads=1", f"--out={folder}/machine.toml")
+    errors = []
+    for model, plans in MODELS.items():
+        options = [model, *as_plans(plans), "--steps=2", "--threads=1"]
+        sizes = [f"--size={size}" for size in SIZES]
+        cases = diffpace("bench", *options, *sizes, "--no-baseline", "--repeat=3", f"--out={folder}/{model}")[0]["cases"]
+        for size in SIZES:
+            found = diffpace("estimate", *options, f"--size={size}", "--dtype=fp32", f"--hardware={folder}/machine.toml")
+            for each in found[0]["plans"]:
+                [timed] = [c["median_seconds"] for c in cases if (c["plan"], c["width"]) == (each["plan"], int(size))]
+                errors.append(each["seconds"] / timed - 1)
+                print(f"| {model} | {size} | `{each['plan']}` | {timed:.3f} | {each['seconds']:.3f} | {errors[-1]:+.0%} |")
+    print(f"Median error of {len(errors)} cases: {statistics.median(map(abs, errors)):.1%}", flush=True)
+
+
+def sweep(folder):
+    options = ["random:sd3-tiny", "--size=256", "--steps=8", "--batch=2", "--threads=1"]
+    search, tuning, _ = diffpace("tune", *options, "--devices=2", f"--out={folder}/tune")
+    plans = [each["plan"] for each in search["estimates"]]
+    result, sweeping, _ = diffpace("bench", *options, *as_plans(plans), f"--out={folder}/sweep")
+    seconds = {case["plan"]: case["median_seconds"] for case in result["cases"] if case["status"] == "ok"}
+    best = min(seconds, key=seconds.get)
+    print(f"tune, with its calibration, took {tuning:.0f} s; a sweep of {len(plans)} plans took {sweeping:.0f} s.")
+    print(f"In the sweep, {search['best']} took {seconds[search['best']] / seconds[best]:.3f}x the time of {best}.")
+
+
+def ranking(_):
+    for devices, nodes in ((8, 1), (64, 8)):
+        found, seconds, peak = diffpace("estimate", "black-forest-labs/FLUX.2-dev", f"--devices={devices}", f"--nodes={nodes}")
+        print(f"{len(found['plans'])} plans for {devices} devices: {seconds:.0f} s, {peak:.2f} GB")
+
+
+def quality(folder):
+    """The winners and the grid on the same images, whose seeds no search has seen."""
+    winners = {}
+    for floor in (30, 40):
+        search, seconds, _ = diffpace("tune", f"--min-psnr={floor}", "--threads=1", f"--out={folder}/{floor}")
+        winners[floor] = search["best"]
+        print(f"{floor} dB: {len(search['trials'])} trials in {seconds:.0f} s chose {search['best']}", flush=True)
+    samples = measure(flux_mini, ["engine=stock", *dict.fromkeys([*winners.values(), *GRID])], IMAGES, warm_up=1)
+    stock = samples.pop("engine=stock")
+
+    def psnr(plan):
+        return compare(*(np.concatenate([each.output[0] for each in row]) for row in (samples[plan], stock))).psnr
+
+    for floor, winner in winners.items():
+        grid = max((p for p in GRID if psnr(p) >= floor), key=lambda p: statistics.median(speedups(stock, samples[p])))
+        for who, plan in (("tune", winner), ("grid", grid)):
+            print(f"| {floor} | {who} | `{plan}` | {ratio(stock, samples[plan])} | {psnr(plan):.1f} |")
+
+
+def main():
+    parts = {part.__name__: part for part in (accuracy, sweep, ranking, quality)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="|".join(parts))
+    parser.add_argument("--one-link", action="store_true", help="do not repeat accuracy on the slow link")
+    arguments = parser.parse_args()
+    for name in arguments.parts or parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](folder)
+        if name == "accuracy" and not arguments.one_link:
+            again_on_the_slow_link("accuracy", "--one-link")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""The manual's commands: all must parse, and those that need no large model or second machine run, in order."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from diffpace.cli import app, dialects
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS_MORE = re.compile(r"black-forest-labs/|stabilityai/|google/|--config|^analyze|^calibrate")
+
+
+def blocks(page, language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("diffpace ")]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_the_manuals_commands(diffpace, page):
+    for arguments in commands(page):
+        app.parse_args(dialects.translate(arguments), exit_on_error=False)
+        if not NEEDS_MORE.search(" ".join(arguments)):
+            outcome = diffpace(*arguments)
+            assert outcome.status == 0, (arguments, outcome.err)
+
+
+def test_the_manuals_option_file(diffpace):
+    Path("bench.toml").write_text(blocks(ROOT / "docs" / "inputs.md", "toml")[0])
+    runs = diffpace("bench", "--config=bench.toml", "--size=16", "--warmup=0", "--json").json
+    assert [[(case["plan"], case["steps"]) for case in run["cases"]] for run in runs] == [
+        [(plan, steps) for plan in ("engine=stock", "single", "ulysses=2", "tp=2")] for steps in (4, 8)
+    ]

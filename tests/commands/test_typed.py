@@ -1,0 +1,129 @@
+"""Files as people save them, and options as they type them."""
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from diffpace.cli import app, config, dialects
+from diffpace.cli.options import read_sizes
+from diffpace.errors import InputError
+from diffpace.results.prompts import read_prompts
+from diffpace.results.typed import read_bytes, read_duration, read_percentage
+
+PROMPTS = ["a café, at night", 'the word "go"']
+FILES = {
+    "a.txt": 'a café, at night\n\n  the word "go"  \n',
+    "b.csv": 'id,Prompt\n1,"a café, at night"\n\n2,"the word ""go"""\n',
+    "c.CSV": 'My prompts;;\n\nPROMPT;id;note\na café, at night;1;\n"the word ""go""";2;x\n',
+    "d.tsv": 'Prompt\tCategory\tChallenge\tNote\na café, at night\tPlaces\tBasic\t\nthe word "go"\tText\tBasic\t\n',
+    "e.json": '["a café, at night", "the word \\"go\\""]',
+    "f.json": '{"data": [{"Caption": "a café, at night"}, {"Caption": "the word \\"go\\""}]}',
+    "g.jsonl": '{"prompt": "a café, at night", "seed": 1}\n\n{"prompt": "the word \\"go\\""}\n',
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_prompt_files(tmp_path, name):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
+        for ending in ("\n", "\r\n", "\r"):
+            (tmp_path / name).write_bytes(FILES[name].replace("\n", ending).encode(encoding))
+            assert read_prompts(tmp_path / name) == PROMPTS, (encoding, ending)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", b"id,prompt\n1,a cat, black\n", "line 2: 3 cells under 2 headings"),
+        ("a.csv", b"id,name\n1,a cat\n", "no column headed prompt"),
+        ("a.csv", b"text,caption\na,b\n", "under both"),
+        ("a.txt", b"a\ncaf\xe9\n", "line 2: this is not UTF-8"),
+        ("a.txt", b"\n\n", "holds no prompt"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": ', "line 2"),
+    ],
+)
+def test_an_unclear_prompt_file_names_the_cause(tmp_path, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=cause):
+        read_prompts(tmp_path / name)
+
+
+def test_amounts():
+    assert read_sizes("1024X768, 512 x 512") == [(1024, 768), (512, 512)]
+    assert [read_bytes(text, "--x") for text in ("80GB", "1,5 gib", "900m")] == [80e9, 1.5 * 2**30, 900e6]
+    assert [read_duration(text, "--x") for text in ("90", "1h 30m", "1.5 Min", "0:01:30")] == [90, 5400, 90, 90]
+    assert [read_percentage(text, "--x") for text in ("5%", "2,5 %", "10")] == [0.05, 0.025, 0.1]
+    for read, text in ((read_duration, "1:30"), (read_percentage, "0.05"), (lambda text, _: read_sizes(text), "512,768")):
+        with pytest.raises(InputError, match="could be"):
+            read(text, "--x")
+
+
+def test_an_option_file_sweeps_and_the_command_line_wins(tmp_path):
+    text = 'Steps = [2, 4]\nseed = 1\n[bench]\nno-baseline = true\nplan = {ulysses = [1, 2], tp = 2}\nout = "runs"\n'
+    (tmp_path / "a.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+    runs = config.expand(app, ["bench", "--config", str(tmp_path / "a.toml"), "--seed=5"])
+    shared = ["bench", "--no-baseline", "--plan=ulysses=1,tp=2", "--plan=ulysses=2,tp=2", "--seed=5"]
+    assert [run.arguments for run in runs] == [
+        [*shared, "--steps=2", "--out=runs/1-steps-2"],
+        [*shared, "--steps=4", "--out=runs/2-steps-4"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [("stpes = 2", "Did you mean steps"), ("prompt = a cat", "needs quotes"), ("steps = {}", "a list")]
+)
+def test_an_unclear_option_file_names_the_cause(diffpace, line, cause):
+    Path("a.toml").write_text(line)
+    outcome = diffpace("bench", "--config=a.toml")
+    assert outcome.status == 2 and cause in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (
+            "--parallel ulysses --cache --Fn 1 --Bn 0 --rdt 0.12 --max-warmup-steps 8 --warmup-interval 1 "
+            "--max-cached-steps -1 --max-continuous-cached-steps -1 --taylorseer --taylorseer-order 2 --fuse-lora "
+            "--ulysses-anything --ulysses-async-qkv-proj --steps 4 --height 64 --width 96 --model-path m --perf",
+            "m --plan ulysses=2,cache=on,cache.fn=1,cache.threshold=0.12,cache.taylor=2 --size 96x64 --steps 4",
+        ),
+        ("--quantize --quantize-type float8_weight_only --track-memory", "--plan quant=fp8"),
+        (
+            "--attn _native_flash --profile --profile-name n --profile-dir d --profile-activities CPU GPU "
+            "--profile-with-stack",
+            "--plan attention=flash --profile --profile-activities cpu --profile-stacks --out d/n",
+        ),
+        (
+            "-m m -b 2 -p 2 -n 20 -H 64 128 -w 96 256 --dtype fp32 --n_warm_up_steps 3 --n_repeat_times 5 --log",
+            "m --plan patch=2 --size 96x64 --size 256x128 --batch 2 --steps 20 --warmup 3 --repeat 5 --dtype fp32 "
+            "--export colossalai",
+        ),
+        ("--model m --mode diffusers --patched_parallel_size 2", "m"),
+    ],
+)
+def test_the_other_tools_command_lines(capfd, theirs, ours):
+    translated = dialects.translate(["bench", *theirs.split()])
+    assert translated == ["bench", *ours.split()]
+    assert shlex.join(translated) in " ".join(capfd.readouterr().err.split())
+    app.parse_args(translated, exit_on_error=False)
+
+
+def test_help_has_examples_and_imports_nothing_heavy():
+    script = (
+        "import sys; from diffpace.cli import app, run_command\n"
+        "commands = [name for name in app if name[0] != '-']\n"
+        "for name in commands: run_command([name, '--help'])\n"
+        "run_command(['--version']); print(len(commands), {'torch', 'numpy', 'diffusers'} & set(sys.modules))"
+    )
+    out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert out.splitlines()[-1] == f"{out.count('Example')} set()" and "\x1b" not in out
+
+
+def test_models_env_and_completion(diffpace):
+    assert "flux-tiny" in diffpace("models").out
+    assert diffpace("env", "--json").json["versions"]["torch"].startswith("2.")
+    script = diffpace("completion", "bash").out
+    assert "--fail-above" in script
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)

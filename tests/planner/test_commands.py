@@ -1,0 +1,90 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from diffpace import Plan
+from diffpace.planner import ladders
+from diffpace.planner.hardware import SHIPPED, read_hardware, to_toml
+from diffpace.planner.samples import assured_psnr
+
+CPU = Path(__file__).parents[1] / "data" / "hardware-format-1.toml"
+
+
+@pytest.mark.parametrize("name", [*SHIPPED, CPU])
+def test_a_hardware_file_opens_whole_however_it_is_saved(tmp_path, name):
+    hardware = read_hardware(str(name))
+    (tmp_path / "copy.toml").write_bytes(to_toml(hardware, "A copy").replace("\n", "\r\n").encode("utf-16"))
+    assert read_hardware(str(tmp_path / "copy.toml")) == hardware
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_every_shipped_figure_has_its_source(name):
+    assert re.findall(r"(?m)^(?!format)\w+ = [0-9.]+$", SHIPPED[name].read_text()) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["estimate", "--hardware=h1000"], "Did you mean h100"),
+        (["estimate", "--hardware=newer.toml"], "has format 2"),
+        (["estimate", "--hardware=typo.toml"], "unknown field `kernal_us`"),
+        (["estimate", "--devices=3", "--nodes=2"], "evenly"),
+        (["tune", "random:flux-tiny", "--min-psnr=30"], "random weights"),
+        (["tune", "--max-memory=40"], "with its unit"),
+        (["tune", "--max-memory=1MB", f"--hardware={CPU}", "--steps=2"], "No exact plan fits"),
+    ],
+)
+def test_refusals(diffpace, arguments, words):
+    Path("newer.toml").write_text("format = 2")
+    Path("typo.toml").write_text(SHIPPED["h100"].read_text().replace("kernel_us", "kernal_us"))
+    outcome = diffpace(*arguments)
+    assert outcome.status == 2 and words in " ".join(outcome.err.split())
+    assert not list(Path().glob("runs/*"))
+
+
+def test_a_ranking_says_why_plans_were_dropped_and_prices_the_network(diffpace):
+    arguments = ["estimate", "random:flux-tiny", "--devices=2", "--size=512", "--steps=2"]
+    inside, across = (diffpace(*arguments, f"--nodes={nodes}", "--json").json for nodes in (1, 2))
+    seconds = [each["seconds"] for each in inside["plans"]]
+    assert seconds == sorted(seconds)
+    assert "guidance" in next(each["reason"] for each in inside["dropped"] if each["plan"] == "cfg=2")
+    near, far = (next(each for each in found["plans"] if each["plan"] == "tp=2") for found in (inside, across))
+    assert far["seconds"] > near["seconds"] and far["traffic"] == near["traffic"]
+
+
+def test_a_crash_is_a_row_and_a_search_resumes(diffpace, function_model):
+    model = function_model(
+        "if dist.is_initialized() and dist.get_world_size() == 2: os.kill(os.getpid(), signal.SIGKILL)",
+        "if dist.is_initialized(): open('loads', 'a').write('.')",
+    )
+    arguments = ["tune", model, "--devices=2", "--size=256", "--steps=2", "--threads=1", f"--hardware={CPU}", "--out=s"]
+    search = diffpace(*arguments, "--json").json
+    assert search["best"] == "single" and search["finished"]
+    assert any("SIGKILL" in (trial["case"]["error"] or "") for trial in search["trials"])
+
+    Path("s/result.json").write_text(json.dumps(search | {"trials": search["trials"][:-1], "finished": False}))
+    loads = len(Path("loads").read_text())
+    assert "--plan single" in diffpace(*arguments).out
+    assert len(Path("loads").read_text()) == loads + 1
+    assert "another model, options" in diffpace(*arguments, "--seed=1").err
+    assert "single" in Path("s/report.html").read_text()
+
+
+def test_the_floor_is_confirmed_on_other_images(diffpace):
+    search = diffpace("tune", "--min-psnr=15", "--steps=3", "--size=32", f"--hardware={CPU}", "--json").json
+    trials = {trial["phase"]: trial for trial in search["trials"] if trial["case"]["plan"] == search["best"]}
+    assert not Plan.parse(search["best"]).is_exact
+    assert trials["confirm"]["case"]["quality"]["psnr"] > trials["confirm"]["assured_psnr"] >= 15
+    assert not set(trials["confirm"]["psnr_by_image"]) & set(trials["search"]["psnr_by_image"])
+
+
+def test_a_ladder_is_bisected_to_its_highest_good_rung():
+    ladder = ladders.fewer_steps(Plan(), 28)
+    for fewest in range(1, 29):
+        tried = []
+        ladders.climb(ladder, lambda plan, tried=tried, fewest=fewest: tried.append(plan.steps) or plan.steps >= fewest)
+        assert len(tried) <= 6 and (fewest in tried or tried == [27])
+    assert [ladders.mask(28, count, 1.6).count("1") for count in range(2, 28)] == list(range(2, 28))
+    assert assured_psnr([30, 30, 30]) == pytest.approx(30) and assured_psnr([50, 50, 50, 20]) < 23

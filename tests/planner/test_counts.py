@@ -1,0 +1,57 @@
+"""What the walk counts against what the engine and PyTorch count when the same request really runs."""
+
+import pytest
+import torch
+
+from diffpace import Plan
+from diffpace.engine.runtime import runtime_of
+from diffpace.planner.estimator import Estimator
+from diffpace.planner.hardware import read_hardware
+from diffpace.results.schema import Inputs, Model
+from diffpace.runner.calls import call_arguments
+from diffpace.runner.loading import load
+from diffpace.runner.request import Job, Request, Shape
+from tests import models
+
+CASES = [
+    ("flux", "ulysses=2"),
+    ("flux", "pp=2,pp.warmup=1"),
+    ("flux", "cache,cache.fn=1,cache.mask=110,cache.policy=static,cache.warmup=1,ring=2"),
+    ("flux2", "tp=2"),
+    ("sd3", "patch=2,patch.warmup=1"),
+    ("sd3.5", "ring=2"),
+    ("pixart", "tp=2,overlap=off"),
+    ("wan", "cfg=2"),
+    ("qwen-image", "ulysses=2"),
+    ("sdxl", "cfg=2"),
+    ("ddpm", "patch=2,patch.warmup=1"),
+]
+
+
+def request_for(name, **shape):
+    return Request(model=Model(name=f"random:{name}"), inputs=Inputs(), shapes=[Shape(steps=3, **shape)], dtype="bf16")
+
+
+def counted(request, plan):
+    opened = load(Job(task="measure", request=request, plan=plan), models.CPU)
+    arguments = call_arguments(opened, request.inputs, request.shapes[0], range(1))
+    with torch.no_grad(), models.flop_counter() as counter:
+        opened.pipeline(**arguments)
+    axes = runtime_of(opened.pipeline).mesh.axes
+    return counter.get_total_flops(), {axis.name: (axis.calls, axis.bytes) for axis in axes if axis.calls}
+
+
+@pytest.mark.parametrize(("family", "plan"), CASES)
+def test_flops_and_traffic_are_those_of_a_real_run(on_ranks, family, plan):
+    request = request_for(f"{family}-tiny")
+    flops, traffic = on_ranks(2, counted, request, plan)[0]
+    estimate = Estimator(request, read_hardware("h100")).estimate(Plan.parse(plan))
+    assert {axis: (each.calls, each.bytes) for axis, each in estimate.traffic.items()} == traffic
+    assert estimate.flops == flops
+
+
+def test_a_cropped_walk_stands_for_the_whole():
+    estimator = Estimator(request_for("pixart", width=512, height=512), read_hardware("h100"))
+    whole, cropped = (estimator.estimate(Plan(ulysses=2), crops=crops) for crops in (False, True))
+    assert (cropped.flops, cropped.traffic, cropped.parameter_bytes) == (whole.flops, whole.traffic, whole.parameter_bytes)
+    assert (cropped.seconds, cropped.peak_memory_bytes) == pytest.approx((whole.seconds, whole.peak_memory_bytes), rel=0.02)
