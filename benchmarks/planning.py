@@ -1,6 +1,6 @@
 """How well `estimate` and `tune` do on this machine, through the commands as a user runs them.
 
-    python benchmarks/planning.py [accuracy] [sweep] [ranking] [quality]
+python benchmarks/planning.py [accuracy] [sweep] [ranking] [quality]
 """
 
 import argparse
@@ -50,13 +50,19 @@ def accuracy(folder):
     for model, plans in MODELS.items():
         options = [model, *as_plans(plans), "--steps=2", "--threads=1"]
         sizes = [f"--size={size}" for size in SIZES]
-        cases = diffpace("bench", *options, *sizes, "--no-baseline", "--repeat=3", f"--out={folder}/{model}")[0]["cases"]
+        cases = diffpace("bench", *options, *sizes, "--no-baseline", "--repeat=3", f"--out={folder}/{model}")[0][
+            "cases"
+        ]
         for size in SIZES:
-            found = diffpace("estimate", *options, f"--size={size}", "--dtype=fp32", f"--hardware={folder}/machine.toml")
+            found = diffpace(
+                "estimate", *options, f"--size={size}", "--dtype=fp32", f"--hardware={folder}/machine.toml"
+            )
             for each in found[0]["plans"]:
                 [timed] = [c["median_seconds"] for c in cases if (c["plan"], c["width"]) == (each["plan"], int(size))]
                 errors.append(each["seconds"] / timed - 1)
-                print(f"| {model} | {size} | `{each['plan']}` | {timed:.3f} | {each['seconds']:.3f} | {errors[-1]:+.0%} |")
+                print(
+                    f"| {model} | {size} | `{each['plan']}` | {timed:.3f} | {each['seconds']:.3f} | {errors[-1]:+.0%} |"
+                )
     print(f"Median error of {len(errors)} cases: {statistics.median(map(abs, errors)):.1%}", flush=True)
 
 
@@ -73,7 +79,9 @@ def sweep(folder):
 
 def ranking(_):
     for devices, nodes in ((8, 1), (64, 8)):
-        found, seconds, peak = diffpace("estimate", "black-forest-labs/FLUX.2-dev", f"--devices={devices}", f"--nodes={nodes}")
+        found, seconds, peak = diffpace(
+            "estimate", "black-forest-labs/FLUX.2-dev", f"--devices={devices}", f"--nodes={nodes}"
+        )
         print(f"{len(found['plans'])} plans for {devices} devices: {seconds:.0f} s, {peak:.2f} GB")
 
 

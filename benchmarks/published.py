@@ -13,6 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 from scipy.optimize import least_squares
 
+import diffpace.runner.quiet  # noqa: F401
 from diffpace import Plan
 from diffpace.planner.estimator import Estimator
 from diffpace.planner.hardware import read_hardware
@@ -50,8 +51,8 @@ PEAK_GIB = {"ulysses=2,encoder=whole,vae=whole": 33.88, "tp=2,encoder=split,vae=
 CONSTANTS = {  # the first guess, and the bounds
     "launch_us": (10, 1, 50),
     "link.launch_us": (100, 5, 1000),
-    "matrix.efficiency, Hopper": (0.7, 0.3, 1),
-    "matrix.efficiency, Ada": (0.7, 0.3, 1),
+    "matrix.efficiency, H100": (0.7, 0.3, 1),
+    "matrix.efficiency, L20": (0.7, 0.3, 1),
     "memory.efficiency": (0.7, 0.3, 1),
     "link.efficiency": (0.7, 0.2, 1),
 }
@@ -60,17 +61,17 @@ FOLDS = 5
 
 @cache
 def estimator():
-    shape, model = Shape(width=1024, height=1024, steps=28), Model(name="black-forest-labs/FLUX.1-dev")
+    shape, model = Shape(width=1024, height=1024, steps=28), Model(name="random:flux.1-dev")
     return Estimator(Request(model=model, inputs=Inputs(), shapes=[shape], dtype="bf16"), read_hardware("h100"))
 
 
 def with_constants(device, constants):
-    launch, link_launch, hopper, ada, memory, link = map(float, constants)
+    launch, link_launch, h100, l20, memory, link = map(float, constants)
     shipped = read_hardware(device)
     return replace(
         shipped,
         launch_us=launch,
-        matrix=replace(shipped.matrix, efficiency=hopper if device == "h100" else ada),
+        matrix=replace(shipped.matrix, efficiency=h100 if device == "h100" else l20),
         memory=replace(shipped.memory, efficiency=memory),
         link=replace(shipped.link, efficiency=link, launch_us=link_launch),
     )
@@ -107,7 +108,8 @@ def main():
     print("| Device | Plan | Published | Estimated | Error | Bound by |\n| --- | --- | --- | --- | --- | --- |")
     for device, plan, seconds in ROWS:
         ours = estimate(device, plan)
-        print(f"| {device} | `{plan}` | {seconds} | {ours.seconds:.2f} | {ours.seconds / seconds - 1:+.0%} | {ours.bound} |")
+        error = ours.seconds / seconds - 1
+        print(f"| {device} | `{plan}` | {seconds} | {ours.seconds:.2f} | {error:+.0%} | {ours.bound} |")
     print(f"\nWith the shipped files: mean error {np.abs(errors(ROWS)).mean():.1%}")
     for plan, published in PEAK_GIB.items():
         ours = estimator().estimate(Plan.parse(plan), crops=True).peak_memory_bytes / 2**30

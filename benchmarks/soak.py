@@ -1,6 +1,6 @@
 """Many generations of mixed sizes in one set of workers: memory must stay flat, and the last equal the first.
 
-    python benchmarks/soak.py [--generations 200]
+python benchmarks/soak.py [--generations 200]
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Times and profiles a JAX function that is sharded over data, fsdp and tensor axes, on eight CPU devices.
 
-    pip install jax
-    python examples/jax_sharded.py runs/jax
+pip install jax
+python examples/jax_sharded.py runs/jax
 """
 
 import json
@@ -32,7 +32,11 @@ def denoise(tokens: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
     return tokens
 
 
-arguments = spread((8, 64, 256), ("data", "fsdp")), spread((256, 1024), "fsdp", "tensor"), spread((1024, 256), "tensor", "fsdp")
+arguments = (
+    spread((8, 64, 256), ("data", "fsdp")),
+    spread((256, 1024), "fsdp", "tensor"),
+    spread((1024, 256), "tensor", "fsdp"),
+)
 out = Path(sys.argv[1])
 out.mkdir(parents=True)
 

@@ -22,7 +22,11 @@ def test_the_table_of_families_is_current():
 
 def test_every_plan_key_and_result_field_is_documented():
     assert [key for key in KEYS if f"`{key}`" not in page("plans.md") + page("approximate.md")] == []
-    assert [name for name in (*schema.Case.__struct_fields__, *Search.__struct_fields__) if f"`{name}`" not in page("results.md")] == []
+    assert [
+        name
+        for name in (*schema.Case.__struct_fields__, *Search.__struct_fields__)
+        if f"`{name}`" not in page("results.md")
+    ] == []
 
 
 def test_links_lead_somewhere():

@@ -110,7 +110,11 @@ def test_prompt_files(saved_as, text, ending, encoding):
 
 def stored_files():
     result = open_result(RESULT)
-    return RESULT.read_text(), foreign.to_maxdiffusion(result, result.cases[0]), foreign.to_colossalai(result, result.cases[:1])
+    return (
+        RESULT.read_text(),
+        foreign.to_maxdiffusion(result, result.cases[0]),
+        foreign.to_colossalai(result, result.cases[:1]),
+    )
 
 
 @settings(fuzz, max_examples=fuzz.max_examples // 2)
@@ -162,7 +166,9 @@ def test_hardware_files(saved_as, text):
 
 @settings(fuzz, max_examples=fuzz.max_examples // 4)
 @given(
-    damaged('size = [64, 96]\nsteps = [2, 4]\n[bench]\njson = true\nplan = {tp = [1, 2]}\narg.a = 1\n', ["\n", "[", "{}"]),
+    damaged(
+        "size = [64, 96]\nsteps = [2, 4]\n[bench]\njson = true\nplan = {tp = [1, 2]}\narg.a = 1\n", ["\n", "[", "{}"]
+    ),
     st.lists(st.sampled_from(["-H", "-w", "-p", "--cache", "--Fn", "--profile", "--profile-activities", *NUMBERS])),
 )
 def test_option_files_and_other_tools_flags(saved_as, text, flags):

@@ -124,7 +124,7 @@ def test_every_command_on_two_machines_and_then_a_cut_link(hosts, tmp_path):
     assert found["verify"]["agrees"] and found["tune"]["best"]
     assert "network" in found["calibrate"] and "link" not in found["calibrate"]
     assert "Ranks 0 and 1 disagree on the shapes" in errors
-    assert "different weights in transformer." in found["weights"]["cases"][0]["error"]
+    assert ".weight of transformer" in found["weights"]["cases"][0]["error"]
     assert "Rank 1: in build (slow.py:8)" in found["slow"]["cases"][0]["error"]
     assert [case["status"] for case in found["cut"]["cases"]] == ["ok", "failed", "failed", "ok"]
     assert "Rank 1 has been silent" in found["cut"]["cases"][1]["error"]

@@ -14,7 +14,7 @@ TOKEN = "hf_" + "x" * 34
 def test_no_secret_reaches_a_result_a_page_or_env(diffpace, function_model, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("NCCL_PLUGIN_PASSWORD", "correct horse")
-    model = function_model("assert not dist.is_initialized(), dict(os.environ).get('NCCL_PLUGIN_PASSWORD')")
+    model = function_model("assert not dist.is_initialized(), 'correct horse'")
     outcome = diffpace("bench", model, "--prompt", f"a cat {TOKEN}", "--out=run", "--json")
     assert "AssertionError: <hidden>" in outcome.json["cases"][0]["error"]
     stored = [file.read_text() for file in Path("run").rglob("*") if file.is_file()]
@@ -74,14 +74,19 @@ def test_code_in_a_models_folder_is_never_run(diffpace, entry):
         (["bench", "--steps=100001"], "at most 100000"),
         (["bench", "--batch=4097"], "at most 4096"),
         (["bench", "--size=32769"], "to 32768"),
-        (["bench", "--plan=dp=1025"], "1024"),
+        (["bench", "--plan=dp=65537"], "65536"),
         (["estimate", "--devices=2048"], "1024"),
         (["bench", "--prompts=huge.txt"], "larger than 128 MiB"),
         (["report", "huge.txt"], "larger than 128 MiB"),
     ],
 )
 def test_limits(diffpace, arguments, words):
-    with open("huge.txt", "wb") as file:
+    with Path("huge.txt").open("wb") as file:
         file.truncate(1 << 40)
     outcome = diffpace(*arguments)
     assert outcome.status == 2 and words in outcome.err
+
+
+def test_workers_cannot_fetch_kernels(diffpace, function_model):
+    outcome = diffpace("run", function_model("if dist.is_initialized(): import kernels"), "--json")
+    assert "import of kernels halted" in outcome.json["cases"][0]["error"]

@@ -55,7 +55,11 @@ def test_amounts():
     assert [read_bytes(text, "--x") for text in ("80GB", "1,5 gib", "900m")] == [80e9, 1.5 * 2**30, 900e6]
     assert [read_duration(text, "--x") for text in ("90", "1h 30m", "1.5 Min", "0:01:30")] == [90, 5400, 90, 90]
     assert [read_percentage(text, "--x") for text in ("5%", "2,5 %", "10")] == [0.05, 0.025, 0.1]
-    for read, text in ((read_duration, "1:30"), (read_percentage, "0.05"), (lambda text, _: read_sizes(text), "512,768")):
+    for read, text in (
+        (read_duration, "1:30"),
+        (read_percentage, "0.05"),
+        (lambda text, _: read_sizes(text), "512,768"),
+    ):
         with pytest.raises(InputError, match="could be"):
             read(text, "--x")
 
@@ -72,7 +76,8 @@ def test_an_option_file_sweeps_and_the_command_line_wins(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("line", "cause"), [("stpes = 2", "Did you mean steps"), ("prompt = a cat", "needs quotes"), ("steps = {}", "a list")]
+    ("line", "cause"),
+    [("stpes = 2", "Did you mean steps"), ("prompt = a cat", "needs quotes"), ("steps = {}", "a list")],
 )
 def test_an_unclear_option_file_names_the_cause(diffpace, line, cause):
     Path("a.toml").write_text(line)
@@ -87,7 +92,7 @@ def test_an_unclear_option_file_names_the_cause(diffpace, line, cause):
             "--parallel ulysses --cache --Fn 1 --Bn 0 --rdt 0.12 --max-warmup-steps 8 --warmup-interval 1 "
             "--max-cached-steps -1 --max-continuous-cached-steps -1 --taylorseer --taylorseer-order 2 --fuse-lora "
             "--ulysses-anything --ulysses-async-qkv-proj --steps 4 --height 64 --width 96 --model-path m --perf",
-            "m --plan ulysses=2,cache=on,cache.fn=1,cache.threshold=0.12,cache.taylor=2 --size 96x64 --steps 4",
+            "m --plan ulysses=2,cache=dbcache,cache.fn=1,cache.threshold=0.12,cache.taylor=2 --size 96x64 --steps 4",
         ),
         ("--quantize --quantize-type float8_weight_only --track-memory", "--plan quant=fp8"),
         (

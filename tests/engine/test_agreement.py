@@ -29,7 +29,7 @@ def refusal(difference):
         ("plan", "on the plan: ulysses=2 against ring=2"),
         ("blocks", "on the model: FluxTransformer2DModel of"),
         ("dtype", "parameters in bfloat16"),
-        ("weights", "different weights in transformer."),
+        ("weights", "different weights in time_text_embed."),
     ],
 )
 def test_ranks_that_disagree_are_all_told_at_the_start(on_ranks, difference, words):

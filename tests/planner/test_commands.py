@@ -27,9 +27,9 @@ def test_every_shipped_figure_has_its_source(name):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["estimate", "--hardware=h1000"], "Did you mean h100"),
-        (["estimate", "--hardware=newer.toml"], "has format 2"),
-        (["estimate", "--hardware=typo.toml"], "unknown field `kernal_us`"),
+        (["estimate", "--plan=single", "--hardware=h1000"], "Did you mean h100"),
+        (["estimate", "--plan=single", "--hardware=newer.toml"], "has format 2"),
+        (["estimate", "--plan=single", "--hardware=typo.toml"], "unknown field `kernal_us`"),
         (["estimate", "--devices=3", "--nodes=2"], "evenly"),
         (["tune", "random:flux-tiny", "--min-psnr=30"], "random weights"),
         (["tune", "--max-memory=40"], "with its unit"),
@@ -64,7 +64,8 @@ def test_a_crash_is_a_row_and_a_search_resumes(diffpace, function_model):
     assert search["best"] == "single" and search["finished"]
     assert any("SIGKILL" in (trial["case"]["error"] or "") for trial in search["trials"])
 
-    Path("s/result.json").write_text(json.dumps(search | {"trials": search["trials"][:-1], "finished": False}))
+    kept = [trial for trial in search["trials"] if (trial["phase"], trial["case"]["plan"]) != ("whole", "single")]
+    Path("s/result.json").write_text(json.dumps(search | {"trials": kept, "finished": False}))
     loads = len(Path("loads").read_text())
     assert "--plan single" in diffpace(*arguments).out
     assert len(Path("loads").read_text()) == loads + 1

@@ -51,7 +51,13 @@ def test_flops_and_traffic_are_those_of_a_real_run(on_ranks, family, plan):
 
 
 def test_a_cropped_walk_stands_for_the_whole():
-    estimator = Estimator(request_for("pixart", width=512, height=512), read_hardware("h100"))
+    estimator = Estimator(request_for("pixart-xl", width=512, height=512), read_hardware("h100"))
     whole, cropped = (estimator.estimate(Plan(ulysses=2), crops=crops) for crops in (False, True))
-    assert (cropped.flops, cropped.traffic, cropped.parameter_bytes) == (whole.flops, whole.traffic, whole.parameter_bytes)
-    assert (cropped.seconds, cropped.peak_memory_bytes) == pytest.approx((whole.seconds, whole.peak_memory_bytes), rel=0.02)
+    assert (cropped.flops, cropped.traffic, cropped.parameter_bytes) == (
+        whole.flops,
+        whole.traffic,
+        whole.parameter_bytes,
+    )
+    assert (cropped.seconds, cropped.peak_memory_bytes) == pytest.approx(
+        (whole.seconds, whole.peak_memory_bytes), rel=0.02
+    )

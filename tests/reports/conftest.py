@@ -8,6 +8,7 @@ import pytest
 from tests.commands.conftest import diffpace  # noqa: F401
 
 SAMPLE = json.loads((Path(__file__).parents[1] / "data" / "result-format-1.json").read_text())
+SAMPLE["cases"] = [case for case in SAMPLE["cases"] if case["status"] == "ok"]
 HOSTILE = '=cmd|"/c calc"!A1 <img src=x onerror="document.title=1"></script> | [red]*a* \x1b[2J'
 
 

@@ -54,8 +54,12 @@ def test_the_interval_holds_the_true_ratio_nineteen_times_in_twenty(rounds, repe
     for _ in range(400):
         drift = np.repeat(random.lognormal(0, 0.2, rounds), repeat)
         slow, fast = (
-            Case(plan="single", **{name: SAMPLE["cases"][0][name] for name in ("batch", "dtype", "devices", "status")},
-                 rounds=rounds, seconds=(time * drift * random.lognormal(0, 0.05, rounds * repeat)).tolist())
+            Case(
+                plan="single",
+                **{name: SAMPLE["cases"][0][name] for name in ("batch", "dtype", "devices", "status")},
+                rounds=rounds,
+                seconds=(time * drift * random.lognormal(0, 0.05, rounds * repeat)).tolist(),
+            )
             for time in (2, 1)
         )
         low, high = ratio_interval(slow, fast, paired=True)

@@ -25,7 +25,8 @@ def test_colossalais_log_is_read_and_written(diffpace, stored):
         ("patch=2", 2048, 1024, 4.5),
     ]
     assert diffpace("report", "theirs.log").status == 0
-    assert diffpace("report", run := stored("run"), "--format=colossalai", "--out=ours.log").status == 0
+    run = stored("run")
+    assert diffpace("report", run, "--format=colossalai", "--out=ours.log").status == 0
     assert json.JSONDecoder().raw_decode(Path("ours.log").read_text())[0].keys() >= COLOSSALAI.keys()
     compared = diffpace("compare", run, "ours.log", "--json").json["cases"]
     assert [case["seconds"]["change"] for case in compared] == pytest.approx([0] * len(SAMPLE["cases"]), abs=0.02)

@@ -51,13 +51,15 @@ def test_a_bench(diffpace, browse):
     assert diffpace("report", "run").status == 0 and Path("run/report.html").read_bytes() == first
     page = browse(Path("run/report.html").rename("alone.html"))
     headings = " ".join(page.locator("h2, h3").all_text_contents()).lower()
-    assert [word for word in ("latency", "memory", "cache", "timeline", "traffic", "environment") if word not in headings] == []
+    assert [
+        word for word in ("latency", "memory", "cache", "timeline", "traffic", "environment") if word not in headings
+    ] == []
     assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") >= 5
     assert "diffpace bench --plan=ulysses=2" in page.inner_text("body")
     canvas = page.locator("canvas").first
     before = canvas.screenshot()
     canvas.focus()
-    page.keyboard.press("+")
+    page.keyboard.press("ArrowUp")
     assert canvas.screenshot() != before
 
 
@@ -66,7 +68,16 @@ def test_an_analysis_of_64_ranks(diffpace, browse):
     for rank in range(64):
         kernels = [(HOSTILE, 7, 0, 500 + 5 * rank), ("ncclKernel_AllReduce", 8, 500 + 5 * rank, 400 - 5 * rank)]
         events = [
-            dict(ph="X", cat="kernel", name=name, pid=0, tid=stream, ts=1000 * step + start, dur=length, args={"stream": stream})
+            dict(
+                ph="X",
+                cat="kernel",
+                name=name,
+                pid=0,
+                tid=stream,
+                ts=1000 * step + start,
+                dur=length,
+                args={"stream": stream},
+            )
             for step in range(5)
             for name, stream, start, length in kernels
         ]

@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from typing import Literal
 
@@ -56,7 +57,7 @@ def completion(shell: Literal["bash", "zsh", "fish", "powershell"], /) -> int:
     return 0
 
 
-_COMMANDS = (
+_COMMANDS: tuple[Callable[..., object], ...] = (
     *(run.run, bench.bench, verify.verify, analyze.analyze, estimate.estimate, calibrate.calibrate, tune.tune),
     *(compare.compare, report.report, models.models, env.env, completion),
 )

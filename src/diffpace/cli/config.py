@@ -10,7 +10,7 @@ from typing import Any
 
 from cyclopts import App, Argument
 
-from diffpace.cli.invocation import Invocation, take, tell_once, under_torchrun
+from diffpace.cli.invocation import Invocation, take, tell_once
 from diffpace.errors import InputError
 
 _MOST_RUNS = 256

@@ -209,7 +209,9 @@ def _profiling(given: _Given, own: list[str], notes: list[str]) -> list[str]:
         folder = Path(_one(given, "--profile-dir", "runs"), file_name(_one(given, "--profile-name")))
         chosen = take(own, "--out")[0]
         own += [] if chosen else ["--out", str(folder)]
-        notes.append(f"Each plan's traces go to a folder of their own in {Path(*chosen[:1] or [folder], 'traces')}.")
+        notes.append(
+            f"Each plan's traces go to a folder of their own in {Path(chosen[0] if chosen else folder, 'traces')}."
+        )
     return own
 
 

@@ -52,8 +52,9 @@ def check_weights(name: str, model: nn.Module, read: Callable[[str], Tensor | No
         for path in (path for path in first if path in theirs):
             one, other = first[path], theirs[path]
             if len(one) != len(other) or math.dist(one, other) > _WEIGHT_TOLERANCE * math.hypot(*one):
+                where = f"{path} of {name}" if name else path
                 raise PlanError(
-                    f"Ranks 0 and {rank} disagree on the model: they hold different weights in {name}.{path}. "
+                    f"Ranks 0 and {rank} disagree on the model: they hold different weights in {where}. "
                     "Load the same checkpoint on every rank, or seed a random model alike."
                 )
 

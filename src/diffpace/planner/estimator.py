@@ -81,7 +81,7 @@ class Estimator:
             by_stage = [_sharded(dict(each.generations[kind])[role], each, plan) for each in stages]
             graphs = self.hardware.kind == "cuda" and suits_cuda_graphs(plan)
             priced = [timeline.seconds(events, compiles=plan.compile, graphs=graphs) for events in by_stage]
-            patches = (plan.pp_patches or plan.pp) if role == "usual" else 1
+            patches = (plan.pp_patches or plan.pp) if role in ("turn", "usual") else 1
             parts.append(_Part("denoise", by_stage[0], _pipelined(priced, patches), times))
 
         others = self._other_parameters() + encoders.parameter_bytes + decoder.parameter_bytes

@@ -100,7 +100,14 @@ def peak_of(steps: list[list[Event]]) -> tuple[int, int]:
             kept = {hold.storage: hold.bytes * (times - 1) for hold in holds if hold.storage not in freed}
             for_the_others |= kept
             held += sum(kept.values())
-            for hold in holds:
-                held += hold.bytes
-                peak = max(peak, held)
+            for each, _ in flattened([event]):
+                held += each.bytes if isinstance(each, Hold) else 0
+                peak = max(peak, held + _workspace(each))
     return peak, held
+
+
+def _workspace(event: Event) -> int:
+    """cuDNN and oneDNN convolve in layouts of their own, into which they copy the operands and the result."""
+    if isinstance(event, Operator) and event.work == "convolution":
+        return sum(size for _, size in (*event.reads, *event.writes))
+    return 0

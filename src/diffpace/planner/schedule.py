@@ -6,8 +6,9 @@ from typing import Literal
 from diffpace.engine.cache import must_compute
 from diffpace.plan import Plan
 
-Role = Literal["first", "warm", "usual", "hit"]
-"""The first step also computes what is kept. A warm one is exact, or computed with no distance measured."""
+Role = Literal["first", "warm", "turn", "usual", "hit"]
+"""The first step also computes what is kept, and under pp the turn does so for the patches. A warm one is exact, or
+computed with no distance measured."""
 
 _MOST_ORDERS = 4
 
@@ -17,9 +18,8 @@ def shortened(plan: Plan) -> tuple[Plan, list[Role]]:
     plan = replace(plan, steps=None, attention=None)
     if plan.patch > 1 or plan.pp > 1:
         name = "patch_warmup" if plan.patch > 1 else "pp_warmup"
-        if getattr(plan, name) == 1:
-            return plan, ["first", "usual"]
-        return replace(plan, **{name: 2}), ["first", "warm", "usual"]  # type: ignore[arg-type]
+        plan = replace(plan, **{name: (warmup := min(getattr(plan, name), 2))})  # type: ignore[arg-type]
+        return plan, roles(plan, warmup + 1 + (plan.pp > 1), 0)
     if not plan.cache:
         return plan, ["first", "usual"]
     warm: list[Role] = ["first"]
@@ -42,7 +42,8 @@ def roles(plan: Plan, steps: int, hit_rate: float) -> list[Role]:
     found: list[Role] = ["first"]
     if plan.patch > 1 or plan.pp > 1:
         warmup = plan.patch_warmup if plan.patch > 1 else plan.pp_warmup
-        return found + ["warm" if step < warmup else "usual" for step in range(1, steps)]
+        turn = warmup if plan.pp > 1 else None
+        return found + ["warm" if step < warmup else "turn" if step == turn else "usual" for step in range(1, steps)]
     if not plan.cache:
         return found + ["usual"] * (steps - 1)
     wanted = round(hit_rate * steps) if _measures(plan) else steps

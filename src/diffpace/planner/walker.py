@@ -217,8 +217,8 @@ def _follow_values(
 ) -> None:
     if traits.has_values and all(map(values.is_known, inputs)) and all(map(values.is_worth_knowing, outputs)):
         result = values.on_the_host(func, args, kwargs)
-        for output, known in zip(outputs, [result] if isinstance(result, Tensor) else result, strict=False):
-            if not traits.written:
+        if result is not None and not traits.written:
+            for output, known in zip(outputs, [result] if isinstance(result, Tensor) else result, strict=False):
                 values.remember(output, known)
     elif traits.written:
         for output in outputs:

@@ -15,8 +15,8 @@ def print_comparison(console: Console, comparison: Comparison, before: str, afte
     console.print(f"Before: {before}\nAfter:  {after}", style="bold", soft_wrap=True)
     sizes: dict[str, list[Pair]] = {}
     for pair in comparison.cases:
-        size = [f"{pair.width}x{pair.height}"] * bool(pair.width) + [counted(pair.frames, "frame")] * bool(pair.frames)
-        sizes.setdefault(", ".join([*size, f"batch {pair.batch}", pair.dtype]), []).append(pair)
+        parts = [f"{pair.width}x{pair.height}"] * bool(pair.width) + [counted(pair.frames, "frame")] * bool(pair.frames)
+        sizes.setdefault(", ".join([*parts, f"batch {pair.batch}", pair.dtype]), []).append(pair)
     for size, pairs in sizes.items():
         rows = [_row(pair, with_steps=len({pair.steps for pair in pairs}) > 1) for pair in pairs]
         styles = ["red" if pair.losses else "green" if _gains(pair) else None for pair in pairs]

@@ -39,7 +39,7 @@ def analysis_as_markdown(profile: Profile) -> str:
 
 
 def _document(blocks: list[str], command: list[str] | None) -> str:
-    return "\n\n".join(filter(None, [*blocks, command and _code(command_text(command), "sh")])) + "\n"
+    return "\n\n".join(filter(None, [*blocks, _code(command_text(command), "sh") if command else ""])) + "\n"
 
 
 def _lead(lead: Answer, subject: str) -> Iterator[str]:

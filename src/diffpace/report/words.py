@@ -79,6 +79,8 @@ def describe_run(result: Result) -> str:
 
 def describe_size(cases: Sequence[Case]) -> str:
     """Of cases that were set against one another."""
+    if not cases:
+        return ""
     case = next((case for case in cases if case.seconds), cases[0])
     size = [f"{case.width}x{case.height}"] * bool(case.width) + [counted(case.frames, "frame")] * bool(case.frames)
     return ", ".join([*size, *[counted(case.steps, "step")] * bool(case.steps), f"batch {case.batch}", case.dtype])

@@ -1,7 +1,6 @@
 """Opening what is on disk: a bench, a tune, an analysis, or another tool's file."""
 
 import hashlib
-import math
 import shlex
 from pathlib import Path
 from statistics import median
@@ -84,7 +83,7 @@ def _checked(result: Result, file: Path) -> Result:
             case.median_seconds = median(case.seconds)
         if not 0 < case.rounds <= max(len(case.seconds), 1):
             raise InputError(f"{file} is damaged: {case.plan} has {len(case.seconds)} times for {case.rounds} rounds.")
-        if not all(0 < time < math.inf for time in case.seconds) or (case.status == "ok" and not case.seconds):
+        if not all(1e-9 < time < 1e9 for time in case.seconds) or (case.status == "ok" and not case.seconds):
             raise InputError(f"{file} is damaged: the seconds of {case.plan} are {case.seconds}.")
     if not result.cases and not isinstance(result, Search):
         raise InputError(f"{file} holds no case.")

@@ -47,7 +47,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1].strip() if place else ""
         raise InputError(f"{path} is not TOML: {error}. {_toml_advice(line)}".strip()) from None
@@ -79,11 +79,18 @@ def read_json_values(path: Path) -> list[Any]:
     while (place := _BLANK.match(text, place).end()) < len(text):  # type: ignore[union-attr]
         try:
             value, place = decoder.raw_decode(text, place)
+            json.dumps(value, ensure_ascii=False).encode()
         except json.JSONDecodeError as error:
             cause = error.msg.removesuffix(" at").removesuffix(" starting")
             raise InputError(f"{path}, line {error.lineno}, column {error.colno}: this is not JSON. {cause}.") from None
         except RecursionError:
             raise InputError(f"{path} is nested too deeply to read.") from None
+        except UnicodeEncodeError:
+            raise InputError(f"{path} holds half of a character, as a lone \\ud800 is. Remove it.") from None
+        except InputError:
+            raise
+        except ValueError:
+            raise InputError(f"{path} holds a number with too many digits.") from None
         values.append(value)
     return values
 
@@ -120,7 +127,7 @@ def read_bytes(text: str, option: str) -> int:
 def read_percentage(text: str, option: str) -> float:
     """A fraction, from 5% or 2,5 %."""
     found = re.fullmatch(rf"\s*\+?{_NUMBER}\s*(%|percent)?\s*", re.sub(r",(?=[0-9]{1,2}\b)", ".", text.lower()))
-    if not found:
+    if not found or float(found[1]) == math.inf:
         raise InputError(f"{option} takes a percentage, such as 5%, not {text!r}.")
     amount = float(found[1])
     if not found[2] and 0 < amount <= 1:

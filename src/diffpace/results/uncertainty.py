@@ -17,6 +17,7 @@ NOISY = 0.1
 DRIFTING = 0.05
 """A steady change by more than this fraction from the first run to the last."""
 
+_LARGEST_LOG = 700
 _TRIM = 0.2
 _ROUNDS_AS_SAMPLES = 3
 
@@ -38,7 +39,7 @@ def ratio_interval(top: Case, bottom: Case, *, paired: bool = False) -> tuple[fl
             test = stats.ttest_ind(ours, theirs, equal_var=True)
         else:  # Yuen's test, which one stalled run among five does not upset
             test = stats.ttest_ind(ours, theirs, equal_var=False, trim=_TRIM)
-        ends = [math.exp(end) for end in test.confidence_interval(CONFIDENCE) if math.isfinite(end)]
+        ends = [math.exp(end) for end in test.confidence_interval(CONFIDENCE) if abs(end) < _LARGEST_LOG]
     # The figure that is shown is the ratio of medians, and the interval must hold it.
     ends.append(median(top.seconds) / median(bottom.seconds))
     return min(ends), max(ends)

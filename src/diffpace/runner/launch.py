@@ -6,6 +6,7 @@ and the others follow its orders. Either way a crash, or a peer's patches, ends 
 
 import logging
 import os
+import re
 import signal
 import socket
 import sys
@@ -32,7 +33,7 @@ _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 5
 _START_SECONDS = 300
 _LIBRARIES = ("diffpace", "torch", "diffusers", "transformers")
-_PROFILER_CHATTER = ("USDT:", "STAGE:")
+_TORCHS_CHATTER = re.compile(r"^(USDT|STAGE):|Assuming no hooks are registered")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -116,7 +117,7 @@ class Launcher:
                     reports += 1
                     started = time.monotonic()
                 for line in log.readlines():
-                    if line not in self._logged and not line.startswith(_PROFILER_CHATTER):
+                    if line not in self._logged and not _TORCHS_CHATTER.search(line):
                         self._logged.add(line)
                         on_log(line)
                 if progress := channel.progress():

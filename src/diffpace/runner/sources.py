@@ -241,6 +241,12 @@ def _read_index(file: Path) -> dict[str, Any]:
             f"{file} names the pipeline class {name!r}, which diffusers {diffusers.__version__} does not have. "
             "Load it in a function of your own, and give file.py:function."
         )
+    for part, entry in index.items():
+        if isinstance(entry, list) and entry and (file.parent / part / f"{entry[0]}.py").is_file():
+            raise InputError(
+                f"The {part} of {file.parent} comes with code of its own, which diffpace never runs. "
+                "If you trust it, load it in a function of your own, and give file.py:function."
+            )
     return index
 
 
