@@ -3,12 +3,12 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests import models
@@ -16,6 +16,7 @@ from tests import models
 ADDRESSES = "192.0.2.1", "192.0.2.2"
 DRIVER = """
 import contextlib, io, json, os, sys
+import diffpace.runner.quiet
 from diffpace.cli import run_command
 
 if __name__ == "__main__":
@@ -23,6 +24,7 @@ if __name__ == "__main__":
         with contextlib.redirect_stdout(io.StringIO()) as out:
             status = run_command([each.replace("NODE", os.environ["GROUP_RANK"]) for each in arguments])
         print(json.dumps({name: [status, out.getvalue()]}), flush=True)
+    sys.exit(status)
 """
 STALLS = """
 import os, time
@@ -103,16 +105,13 @@ def test_every_command_on_two_machines_and_then_a_cut_link(hosts, tmp_path):
             assert nodes[0].poll() is None and time.monotonic() < deadline, (tmp_path / "0.err").read_text()
             time.sleep(0.2)
         ip(f"-n {hosts[1]} link set wire down")
-        while '"cut"' not in (tmp_path / "0.out").read_text() or "no longer" not in (tmp_path / "1.err").read_text():
-            assert time.monotonic() < deadline
-            time.sleep(0.2)
+        for node in nodes:
+            assert node.wait(120) != 0
     finally:
         for node in nodes:
             if node.poll() is None:
-                os.killpg(node.pid, signal.SIGTERM)
-        ip(f"-n {hosts[1]} link set wire up")
-        for node in nodes:
-            node.wait(60)
+                for process in [*psutil.Process(node.pid).children(recursive=True), node]:
+                    process.kill()
 
     lines = map(json.loads, (tmp_path / "0.out").read_text().splitlines())
     told = {name: outcome for line in lines for name, outcome in line.items()}
@@ -125,7 +124,8 @@ def test_every_command_on_two_machines_and_then_a_cut_link(hosts, tmp_path):
     assert "network" in found["calibrate"] and "link" not in found["calibrate"]
     assert "Ranks 0 and 1 disagree on the shapes" in errors
     assert ".weight of transformer" in found["weights"]["cases"][0]["error"]
-    assert "Rank 1: in build (slow.py:8)" in found["slow"]["cases"][0]["error"]
+    assert "Rank 1: in build (slow.py:9)" in found["slow"]["cases"][0]["error"]
     assert [case["status"] for case in found["cut"]["cases"]] == ["ok", "failed", "failed", "ok"]
     assert "Rank 1 has been silent" in found["cut"]["cases"][1]["error"]
+    assert "can no longer reach the first machine" in (tmp_path / "1.err").read_text()
     assert {file.name for file in (tmp_path / "1").iterdir()} == {"same", "unlike"}

@@ -43,10 +43,10 @@ def tune(
 ) -> tuple[Search, Path] | None:
     """A goal for 0 devices takes all. None on the ranks of torchrun that only follow."""
     started = time.monotonic()
-    given = read_hardware(hardware) if hardware else None
     with launch.Launcher() as launcher:
         if not launcher.lead_or_follow(goal=goal, **parts_of(request)):
             return None
+        given = read_hardware(hardware) if hardware else None  # which only the first machine need have
         goal = replace(goal, devices=goal.devices or launcher.world or machine.gpus() or 1)
         check_space(goal.devices, Plan.parse(goal.keys))
         if goal.objective == "throughput":

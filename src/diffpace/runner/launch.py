@@ -31,7 +31,6 @@ from diffpace.runner.request import Job
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 5
-_START_SECONDS = 300
 _LIBRARIES = ("diffpace", "torch", "diffusers", "transformers")
 _TORCHS_CHATTER = re.compile(r"^(USDT|STAGE):|Assuming no hooks are registered")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -81,7 +80,7 @@ class Launcher:
             channel.put(f"asked/{self.rank}", ours)
             self._follow()
             return False
-        answers = self._answers(channel, "asked", range(1, self.world), patience=_START_SECONDS)
+        answers = self._answers(channel, "asked", range(1, self.world), patience=pulse.START_SECONDS)
         for rank in range(1, self.world):
             if rank not in answers:
                 raise CaseError(f"Rank {rank} never reported. Its machine's output says why.")

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 _BEAT_SECONDS = 1
 _SILENCE_SECONDS = 10
-_FIRST_BEAT_SECONDS = 300
-"""Importing torch from a shared disk can take minutes."""
+START_SECONDS = 120
+"""How much later than the first a rank may be done with its imports."""
 
 
 class Pulses:
@@ -28,7 +28,7 @@ class Pulses:
     def _is_silent(self, rank: int) -> bool:
         beats, now = self._store.add(_key(rank), 0), time.monotonic()
         if not beats:
-            return now - self._started > _FIRST_BEAT_SECONDS
+            return now - self._started > START_SECONDS
         if self._last.get(rank, (0, 0.0))[0] != beats:
             self._last[rank] = beats, now
         return now - self._last[rank][1] > _SILENCE_SECONDS

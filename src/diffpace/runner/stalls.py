@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from msgspec import Struct
@@ -73,6 +74,7 @@ def describe(found: Mapping[int, Whereabouts], ranks: int) -> tuple[str, str]:
 
 
 def _main_stack(file: Path) -> str:
-    """The oldest thread is written last."""
+    """The oldest thread is written last. What starts a worker is left out."""
     last = file.read_text(errors="replace").rpartition("(most recent call first):")[2]
-    return "\n".join(line for line in last.splitlines() if _FRAME.search(line))
+    frames = (line for line in last.splitlines() if _FRAME.search(line))
+    return "\n".join(takewhile(lambda line: not line.endswith(" in _enter_worker"), frames))
