@@ -12,17 +12,23 @@ import sys
 import tempfile
 import time
 from itertools import product
+from pathlib import Path
 
 import numpy as np
+import torch
+from cases import WIDTH
 from quality import IMAGES, flux_mini
 from rounds import again_on_the_slow_link, measure, ratio, speedups
 
 from diffpace.results.quality import compare
+from diffpace.results.schema import Model
+from diffpace.runner.sources import open_pipeline
+from diffpace.runner.weights import fill
 
-MODELS = {
-    "random:flux-tiny": ["ulysses=2", "tp=2"],
-    "random:pixart-tiny": ["ulysses=2", "cfg=2"],
-    "random:sd3-tiny": ["ring=2", "tp=2"],
+MODELS = {  # the plans, and what makes the tiny preset's transformer as wide as those of cases.py
+    "flux": (["ulysses=2", "tp=2"], {"axes_dims_rope": (16, 24, 24)}),
+    "pixart": (["ulysses=2", "cfg=2"], {"cross_attention_dim": 512, "use_additional_conditions": False}),
+    "sd3": (["ring=2", "tp=2"], {"caption_projection_dim": 512}),
 }
 SIZES = "256", "512"
 GRID = [f"steps={steps}" for steps in (20, 14, 10, 8, 7, 6)] + [
@@ -44,13 +50,25 @@ def as_plans(plans):
     return [f"--plan={plan}" for plan in plans]
 
 
+def saved(family, folder):
+    opened = open_pipeline(Model(name=f"random:{family}-tiny"), torch.float32, None)
+    for module, source in opened.sources.items():
+        fill(module, source, torch.device("cpu"))
+    tiny = opened.pipeline.transformer
+    opened.pipeline.transformer = type(tiny).from_config(dict(tiny.config) | WIDTH | MODELS[family][1])
+    opened.pipeline.save_pretrained(model := f"{folder}/{family}")
+    Path(model, "diffpace.json").write_text(json.dumps({"call": dict(opened.call)}))
+    return model
+
+
 def accuracy(folder):
+    models = {family: saved(family, folder) for family in MODELS}
     diffpace("calibrate", "--devices=2", "--threads=1", f"--out={folder}/machine.toml")
     errors = []
-    for model, plans in MODELS.items():
-        options = [model, *as_plans(plans), "--steps=2", "--threads=1"]
+    for family, (plans, _) in MODELS.items():
+        options = [models[family], *as_plans(plans), "--steps=2", "--threads=1"]
         sizes = [f"--size={size}" for size in SIZES]
-        cases = diffpace("bench", *options, *sizes, "--no-baseline", "--repeat=3", f"--out={folder}/{model}")[0][
+        cases = diffpace("bench", *options, *sizes, "--no-baseline", "--repeat=3", f"--out={folder}/{family}-run")[0][
             "cases"
         ]
         for size in SIZES:
@@ -60,14 +78,12 @@ def accuracy(folder):
             for each in found[0]["plans"]:
                 [timed] = [c["median_seconds"] for c in cases if (c["plan"], c["width"]) == (each["plan"], int(size))]
                 errors.append(each["seconds"] / timed - 1)
-                print(
-                    f"| {model} | {size} | `{each['plan']}` | {timed:.3f} | {each['seconds']:.3f} | {errors[-1]:+.0%} |"
-                )
+                print(f"| {family} | {size} | `{each['plan']}` | {timed:.3f} s | {errors[-1]:+.0%} |")
     print(f"Median error of {len(errors)} cases: {statistics.median(map(abs, errors)):.1%}", flush=True)
 
 
 def sweep(folder):
-    options = ["random:sd3-tiny", "--size=256", "--steps=8", "--batch=2", "--threads=1"]
+    options = [saved("sd3", folder), "--size=256", "--steps=6", "--batch=2", "--threads=1"]
     search, tuning, _ = diffpace("tune", *options, "--devices=2", f"--out={folder}/tune")
     plans = [each["plan"] for each in search["estimates"]]
     result, sweeping, _ = diffpace("bench", *options, *as_plans(plans), f"--out={folder}/sweep")

@@ -24,6 +24,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_configure(config):
     """`pytest -m gpu` runs the tests that need GPUs. All the others run on gloo, whatever the machine has."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would starve the tests beside them
     if config.getoption("markexpr") != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

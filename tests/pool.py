@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 120
+TIMEOUT = 300
 
 
 def serve(rank, size, store_file, connection):

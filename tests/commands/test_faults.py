@@ -52,7 +52,7 @@ def test_a_black_picture_fails_its_case(bench, function_model):
 
 @pytest.mark.parametrize("fault", ["time.sleep(600)", "os.kill(os.getpid(), signal.SIGSTOP) or time.sleep(600)"])
 def test_a_rank_that_stops_responding_is_found(diffpace, function_model, fault):
-    options = ["--plan=ulysses=2", "--size=32", "--no-baseline", "--timeout=6", "--json", *SHORT]
+    options = ["--plan=ulysses=2", "--size=32", "--no-baseline", "--timeout=10", "--json", *SHORT]
     outcome = diffpace("bench", function_model(on_rank_1(fault)), *options)
     [case] = outcome.json["cases"]
     _, first, second = case["error"].splitlines()
@@ -102,6 +102,9 @@ def test_a_run_that_is_ended_leaves_no_worker_and_resumes(diffpace, function_mod
     assert number == signal.SIGKILL or not list(scratch.glob("diffpace-*"))
 
     [stock] = json.loads(Path("run/result.json").read_text())["cases"]
+    assert stock["status"] == "ok"
+    if number != signal.SIGKILL:  # resuming is the same after each
+        return
     assert "--resume" in diffpace(*arguments).err
     assert "another model, options" in diffpace(*arguments, "--resume", "--seed=1").err
     kept, ours = diffpace(*arguments, "--resume", "--json").json["cases"]

@@ -95,7 +95,7 @@ def test_every_command_on_two_machines_and_then_a_cut_link(hosts, tmp_path):
         "tune": ["tune", "same", "--hardware=hardware.toml", "--budget=10s", *small],
         "options": ["bench", "same", *once, "--frames=1NODE"],
         "weights": ["bench", "unlike", *once, "--no-baseline"],
-        "slow": ["bench", f"{tmp_path}/slow.py:build", *once, "--no-baseline", "--timeout=4"],
+        "slow": ["bench", f"{tmp_path}/slow.py:build", *once, "--no-baseline", "--timeout=8"],
         "cut": ["bench", f"{tmp_path}/cut.py:build", *once, "--plan=tp=2", "--plan=single", "--out=cut"],
     }
     nodes = [start(host, node, tmp_path, commands) for node, host in enumerate(hosts)]

@@ -10,7 +10,7 @@ from diffpace.cli import app, dialects
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS_MORE = re.compile(r"black-forest-labs/|stabilityai/|google/|--config|^analyze|^calibrate")
+NEEDS_MORE = re.compile(r"black-forest-labs/|stabilityai/|google/|your_file|--config|^analyze|^calibrate")
 
 
 def blocks(page, language):

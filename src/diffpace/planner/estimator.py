@@ -73,6 +73,8 @@ class Estimator:
         images = len(shares(self.shape.batch, plan.dp if own_images else 1)[0])
         walks, timeline = self._walks(images, plan.steps, own_images, crops), self._timeline(plan)
         script, encoders, decoder, stages = walks.script, walks.encoders(plan), walks.decoder(plan), walks.steps(plan)
+        counts = Counter(stages)  # like stages of pp share a walk
+        stages = list(counts)
         step_roles = roles(plan, len(script.steps), hit_rate)
 
         whole = [*script.between.items(), ("encode", encoders.events), ("decode", decoder.events)]
@@ -82,7 +84,7 @@ class Estimator:
             graphs = self.hardware.kind == "cuda" and suits_cuda_graphs(plan)
             priced = [timeline.seconds(events, compiles=plan.compile, graphs=graphs) for events in by_stage]
             patches = (plan.pp_patches or plan.pp) if role in ("turn", "usual") else 1
-            parts.append(_Part("denoise", by_stage[0], _pipelined(priced, patches), times))
+            parts.append(_Part("denoise", by_stage[0], _pipelined(priced, list(counts.values()), patches), times))
 
         others = self._other_parameters() + encoders.parameter_bytes + decoder.parameter_bytes
         weights = [others + sum(u.bytes_on_a_rank(plan.fsdp) * u.times for u in each.units.values()) for each in stages]
@@ -153,10 +155,10 @@ def _sharded(events: list[Event], walks: StepWalks, plan: Plan) -> list[Event]:
     return with_gathers(events, walks.units, plan) if plan.fsdp > 1 else events
 
 
-def _pipelined(stages: list[Seconds], patches: int) -> Seconds:
+def _pipelined(stages: list[Seconds], counts: list[int], patches: int) -> Seconds:
     """The slowest stage sets the pace, and waits while one patch passes through the others."""
     slowest = max(stages, key=lambda seconds: sum(seconds.values()))
-    others = sum(sum(seconds.values()) for seconds in stages) - sum(slowest.values())
+    others = sum(sum(each.values()) * count for each, count in zip(stages, counts, strict=True)) - sum(slowest.values())
     return slowest | {"link": slowest["link"] + others / patches}
 
 

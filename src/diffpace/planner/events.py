@@ -9,6 +9,9 @@ Work = Literal["matrix", "attention", "convolution", "elementwise", "view"]
 Access = tuple[int, int]
 """A storage's number and the bytes touched in it. Weights and other storages from before the walk have number 0."""
 
+_WORKSPACE = -1
+"""No tensor's storage has this number."""
+
 
 class Operator(NamedTuple):
     name: str
@@ -92,22 +95,26 @@ def peak_of(steps: list[list[Event]]) -> tuple[int, int]:
     held = peak = 0
     for_the_others: dict[int, int] = {}
     for events in steps:
-        freed = {e.storage for e, _ in flattened(events) if isinstance(e, Hold) and e.bytes < 0}
-        for event in events:
-            times = event.times if isinstance(event, Block) else 1
-            holds = [each for each, _ in flattened([event]) if isinstance(each, Hold)]
-            held -= sum(for_the_others.pop(hold.storage, 0) for hold in holds if hold.bytes < 0)
-            kept = {hold.storage: hold.bytes * (times - 1) for hold in holds if hold.storage not in freed}
-            for_the_others |= kept
-            held += sum(kept.values())
-            for each, _ in flattened([event]):
-                held += each.bytes if isinstance(each, Hold) else 0
-                peak = max(peak, held + _workspace(each))
+        by_event = [(event, _memory_of(event)) for event in events]
+        freed = {hold.storage for _, holds in by_event for hold in holds if hold.bytes < 0}
+        for event, holds in by_event:
+            if for_the_others:
+                held -= sum(for_the_others.pop(hold.storage, 0) for hold in holds if hold.bytes < 0)
+            if isinstance(event, Block) and event.times != 1:
+                kept = {hold.storage: hold.bytes * (event.times - 1) for hold in holds if hold.storage not in freed}
+                for_the_others |= kept
+                held += sum(kept.values())
+            for hold in holds:
+                held += hold.bytes
+                peak = max(peak, held)
     return peak, held
 
 
-def _workspace(event: Event) -> int:
-    """cuDNN and oneDNN convolve in layouts of their own, into which they copy the operands and the result."""
+def _memory_of(event: Event) -> list[Hold]:
+    if isinstance(event, Block):
+        return [hold for each in event.events for hold in _memory_of(each)]
     if isinstance(event, Operator) and event.work == "convolution":
-        return sum(size for _, size in (*event.reads, *event.writes))
-    return 0
+        # cuDNN and oneDNN convolve in layouts of their own, into which they copy the operands and the result.
+        workspace = sum(size for _, size in (*event.reads, *event.writes))
+        return [Hold(_WORKSPACE, workspace), Hold(_WORKSPACE, -workspace)]
+    return [event] if isinstance(event, Hold) else []

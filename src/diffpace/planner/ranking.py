@@ -1,5 +1,6 @@
 """`estimate`: some plans, or every plan for some devices, from the fastest to the slowest."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -80,12 +81,17 @@ def rank(
     reasons = {plan: why_useless(plan, estimator) for plan in layouts(devices, base) if plan.is_exact or not exact}
     price = partial(estimator.estimate, crops=True, hit_rate=hit_rate)
     useful, found = [plan for plan, reason in reasons.items() if reason is None], {}
-    for index, plan in enumerate(useful):
-        on_progress(index / len(useful))
-        try:
-            found[plan] = price(plan)
-        except PlanError as error:
-            reasons[plan] = " ".join(str(error).split())
+    try:
+        for index, plan in enumerate(useful):
+            on_progress(index / len(useful))
+            gc.freeze()  # or the collector would go through all the events of the earlier walks again and again
+            try:
+                found[plan] = price(plan)
+            except PlanError as error:
+                reasons[plan] = " ".join(str(error).split())
+            gc.collect()
+    finally:
+        gc.unfreeze()
 
     def cost(plan: Plan) -> tuple[bool, float]:
         return not found[plan].fits, found[plan].seconds

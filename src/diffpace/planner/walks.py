@@ -36,7 +36,7 @@ class StageWalk:
     parameter_bytes: int
 
 
-@dataclass
+@dataclass(eq=False)
 class StepWalks:
     """One rank's."""
 

@@ -3,6 +3,7 @@
 import diffpace.runner.quiet  # noqa: F401
 
 # isort: split
+import gc
 import multiprocessing
 import os
 import threading
@@ -32,6 +33,7 @@ _TASKS = {"measure": measure_job, "record": record_job, "calibrate": calibrate_j
 
 def work(address: tuple[str, int], launch: str, logs: Path) -> None:
     collectives.Witness.note = stalls.leave_tracks(logs, int(os.environ["RANK"]))
+    gc.freeze()  # or the collector would pause a timed run to look through the libraries' objects
     threading.Thread(target=_end_with_parent, daemon=True).start()
     channel = Channel(dist.TCPStore(*address), launch)
     try:
