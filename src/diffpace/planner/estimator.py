@@ -4,7 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import msgspec
@@ -86,7 +86,7 @@ class Estimator:
             patches = (plan.pp_patches or plan.pp) if role in ("turn", "usual") else 1
             parts.append(_Part("denoise", by_stage[0], _pipelined(priced, list(counts.values()), patches), times))
 
-        others = self._other_parameters() + encoders.parameter_bytes + decoder.parameter_bytes
+        others = self._other_parameters + encoders.parameter_bytes + decoder.parameter_bytes
         weights = [others + sum(u.bytes_on_a_rank(plan.fsdp) * u.times for u in each.units.values()) for each in stages]
         peaks = []
         for each, held in zip(stages, weights, strict=True):
@@ -139,6 +139,7 @@ class Estimator:
         has_all_cores = plan.devices == 1 and self.request.threads is None
         return Timeline(hardware, (has_all_cores and hardware.alone) or hardware, plan.devices // nodes)
 
+    @cached_property
     def _other_parameters(self) -> int:
         parts = self.parts
         walked = [*(model.module for model in parts.denoisers), *parts.encoders.values(), parts.vae]
