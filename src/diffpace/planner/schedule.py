@@ -18,7 +18,7 @@ def shortened(plan: Plan) -> tuple[Plan, list[Role]]:
     plan = replace(plan, steps=None, attention=None)
     if plan.patch > 1 or plan.pp > 1:
         name = "patch_warmup" if plan.patch > 1 else "pp_warmup"
-        plan = replace(plan, **{name: (warmup := min(getattr(plan, name), 2))})  # type: ignore[arg-type]
+        plan = replace(plan, **{name: (warmup := min(getattr(plan, name), 2))})
         return plan, roles(plan, warmup + 1 + (plan.pp > 1), 0)
     if not plan.cache:
         return plan, ["first", "usual"]
