@@ -27,12 +27,6 @@ _TEMPLATES = Path(__file__).with_name("templates")
 _SIGNATURE = b'<meta name="generator" content="diffpace'
 
 
-def write_page(folder: Path) -> Path:
-    """Write report.html beside the result or the analysis that a folder holds."""
-    stored, folder = open_stored(folder)
-    return save_page(stored, folder, folder / PAGE)
-
-
 def save_page(stored: Result | Profile, folder: Path, path: Path, profiles: Profiles | None = None) -> Path:
     """`folder` has the images and traces. The only file that this replaces is an earlier page."""
     if path.exists() and not (path.is_file() and _SIGNATURE in path.read_bytes()[:1000]):
