@@ -221,7 +221,7 @@ def read_lora(text: str) -> tuple[str, float]:
     file, colon, scale = text.rpartition(":")
     if not colon or text.endswith(".safetensors"):
         return str(Path(text).expanduser()), 1.0
-    if not re.fullmatch(r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)\s*", scale):
+    if not re.fullmatch(r"\s*[-+]?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*", scale):
         raise InputError(f"--lora takes FILE or FILE:SCALE, as in style.safetensors:0.8, not {text!r}.")
     return str(Path(file).expanduser()), float(scale)
 

@@ -12,7 +12,7 @@ from diffpace.errors import InputError
 
 MAX_FILE_MIB = 128
 
-_NUMBER = r"([0-9]+\.?[0-9]*|\.[0-9]+)"
+_NUMBER = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 _SECONDS = {
     **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 0.001),
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),

@@ -15,11 +15,10 @@ from markupsafe import Markup
 
 from diffpace.errors import InputError
 from diffpace.report.answer import answer, answer_of_analysis, describe_ranks
-from diffpace.report.exports import open_stored
 from diffpace.report.page.of_profile import view_of_profile
 from diffpace.report.profiles import Profile, Profiles, read_profiles
 from diffpace.report.words import command_text, describe_environment, describe_run, visible
-from diffpace.results.files import PAGE, replace_file
+from diffpace.results.files import replace_file
 from diffpace.results.schema import Result
 from diffpace.results.search import Search
 
