@@ -50,6 +50,12 @@ def test_an_unclear_prompt_file_names_the_cause(tmp_path, name, content, cause):
         read_prompts(tmp_path / name)
 
 
+def test_a_name_may_begin_with_a_tilde(diffpace):
+    Path("~0.txt").write_text("a cat")
+    assert read_prompts(Path("~0.txt")) == ["a cat"]
+    assert "does not exist" in diffpace("report", "~1").err
+
+
 def test_amounts():
     assert read_sizes("1024X768, 512 x 512") == [(1024, 768), (512, 512)]
     assert [read_bytes(text, "--x") for text in ("80GB", "1,5 gib", "900m")] == [80e9, 1.5 * 2**30, 900e6]

@@ -7,6 +7,7 @@ from cyclopts import Parameter
 
 from diffpace.cli.invocation import command_to_repeat
 from diffpace.errors import InputError
+from diffpace.paths import at_home
 
 
 def analyze(
@@ -46,7 +47,7 @@ def analyze(
     from diffpace.report.terminal import error_console, output_console
     from diffpace.results.files import PAGE, check_result_folder
 
-    if out := out and out.expanduser():
+    if out := out and at_home(out):
         check_result_folder(out)
     profile, console = read_profile(paths, **options), error_console() if json else output_console()
     profile.command = command_to_repeat()

@@ -4,6 +4,7 @@ from typing import Annotated
 from diffpace.cli.invocation import command_to_repeat
 from diffpace.cli.options import Baseline, Export, Json, ModelName, Options, ProfileOptions, check_count, repeated
 from diffpace.errors import InputError
+from diffpace.paths import at_home
 from diffpace.plan import Plan
 from diffpace.runner import forking
 from diffpace.runner.request import DEFAULT_MODEL
@@ -75,7 +76,7 @@ def bench(
     from diffpace.runner import bench as runner
     from diffpace.runner.judging import exit_status
 
-    display, command, out = Display(), command_to_repeat(), out and out.expanduser()
+    display, command, out = Display(), command_to_repeat(), out and at_home(out)
     finished = runner.bench(
         request,
         plans,

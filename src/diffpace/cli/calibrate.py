@@ -1,6 +1,7 @@
 from pathlib import Path
 
 from diffpace.cli.options import Json, check_count
+from diffpace.paths import at_home
 from diffpace.runner import forking
 
 
@@ -29,7 +30,7 @@ def calibrate(
     from diffpace.report.terminal import output_console
     from diffpace.results.files import to_json
 
-    hardware = calibration.calibrate(devices, threads, out.expanduser(), Display())
+    hardware = calibration.calibrate(devices, threads, at_home(out), Display())
     if hardware is None:
         return 0
     if json:

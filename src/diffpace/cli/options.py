@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Group, Parameter
 
 from diffpace.errors import InputError
+from diffpace.paths import at_home
 from diffpace.results.prompts import read_prompts
 from diffpace.results.schema import Inputs, Model
 from diffpace.results.typed import read_duration
@@ -220,11 +221,11 @@ def read_steps(text: str) -> tuple[int, int]:
 def read_lora(text: str) -> tuple[str, float]:
     file, colon, scale = text.rpartition(":")
     if not colon or text.endswith(".safetensors"):
-        return str(Path(text).expanduser()), 1.0
+        return str(at_home(text)), 1.0
     if not re.fullmatch(r"\s*[-+]?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*", scale):
         raise InputError(f"--lora takes FILE or FILE:SCALE, as in style.safetensors:0.8, not {text!r}.")
-    return str(Path(file).expanduser()), float(scale)
+    return str(at_home(file)), float(scale)
 
 
 def _text(path: Path | None) -> str | None:
-    return None if path is None else str(path.expanduser())
+    return None if path is None else str(at_home(path))

@@ -3,6 +3,7 @@ from typing import Literal
 
 from diffpace.cli.options import Export, read_size
 from diffpace.errors import InputError
+from diffpace.paths import at_home
 from diffpace.plan import Plan
 
 
@@ -36,7 +37,7 @@ def report(
     from diffpace.report.terminal import output_console, tell
     from diffpace.results.files import write_text
 
-    out = out and out.expanduser()
+    out = out and at_home(out)
     format = format or exports.format_of(out)
     chosen = plan and (plan if plan == "stock" else str(Plan.parse(plan)))
     stored, folder = exports.open_stored(path)

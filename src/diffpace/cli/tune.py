@@ -8,6 +8,7 @@ from diffpace.cli.estimate import Keys
 from diffpace.cli.invocation import command_to_repeat
 from diffpace.cli.options import Baseline, Json, ModelName, Options, check_count
 from diffpace.errors import InputError
+from diffpace.paths import at_home
 from diffpace.plan import Plan
 from diffpace.results.search import Goal, Objective
 from diffpace.results.typed import read_bytes, read_duration
@@ -78,7 +79,7 @@ def tune(
     from diffpace.report.terminal import output_console
     from diffpace.results.files import PAGE, to_json
 
-    display, command, out = Display(), command_to_repeat(), out and out.expanduser()
+    display, command, out = Display(), command_to_repeat(), out and at_home(out)
     finished = search.tune(
         request, goal, out, display, budget=seconds, hardware=hardware, baseline=baseline, command=command
     )

@@ -112,9 +112,9 @@ class _Record:
         if (value := self.values.get(name)) is None:
             return None
         with suppress(ValueError, TypeError, OverflowError):
-            if not isinstance(value, bool) and lowest < float(value) < math.inf:
+            if not isinstance(value, bool) and lowest < float(value) < 2**64:
                 return float(value)
-        wanted = "a number" if lowest == -math.inf else f"a number above {lowest:g}"
+        wanted = "a number below 2^64" if lowest == -math.inf else f"a number between {lowest:g} and 2^64"
         raise InputError(f"{self.place}: {name} should be {wanted}, not {value!r}.")
 
     def count(self, name: str, lowest: int = 1) -> int | None:

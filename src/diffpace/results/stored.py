@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from diffpace.errors import InputError
+from diffpace.paths import at_home
 from diffpace.results.files import ANALYSIS, RESULT
 from diffpace.results.foreign import read_foreign
 from diffpace.results.schema import FORMAT, Environment, Result
@@ -22,7 +23,7 @@ _IN_A_FOLDER = (RESULT, ANALYSIS, "metrics.json", "*.log")
 
 def find_stored(path: Path) -> Path | None:
     """The file that a path stands for. None for a folder that holds no result."""
-    path = path.expanduser()
+    path = at_home(path)
     if not path.exists():
         raise InputError(f"{path} does not exist. Give the folder that a bench, a tune or an analysis wrote.")
     if not path.is_dir():

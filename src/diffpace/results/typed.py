@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from diffpace.errors import InputError
+from diffpace.paths import at_home
 
 MAX_FILE_MIB = 128
 
@@ -25,7 +26,7 @@ _BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-or
 def read_text(path: Path) -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Every line ending becomes a line feed."""
     try:
-        with path.expanduser().open("rb") as file:
+        with at_home(path).open("rb") as file:
             raw = b"".join(islice(iter(lambda: file.read(1 << 20), b""), MAX_FILE_MIB + 1))
     except FileNotFoundError:
         raise InputError(f"There is no file {path}.") from None

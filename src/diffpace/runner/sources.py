@@ -27,6 +27,7 @@ from torch import nn
 
 from diffpace.errors import InputError
 from diffpace.families import all_presets
+from diffpace.paths import at_home
 from diffpace.results.schema import Model
 from diffpace.runner.checkpoints import checkpoint_source, quantization_of
 from diffpace.runner.request import DEFAULT_MODEL
@@ -89,7 +90,7 @@ def is_on_hub(model: Model) -> bool:
 
 
 def _folder_of(model: Model) -> Path:
-    return _SHIPPED.get(model.name) or Path(model.name).expanduser()
+    return _SHIPPED.get(model.name) or at_home(model.name)
 
 
 def pin_revision(model: Model) -> Model:

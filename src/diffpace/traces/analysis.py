@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from diffpace.errors import InputError
+from diffpace.paths import at_home
 from diffpace.traces import changes, communication, findings
 from diffpace.traces.axes import Layout
 from diffpace.traces.matching import match_calls
@@ -100,7 +101,7 @@ def _share_a_time(ranks: list[Summary]) -> bool:
 
 
 def _read_ranks(paths: Paths, options: Options, warnings: list[str]) -> list[Summary]:
-    given = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    given = [at_home(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     if not given:
         raise InputError("Give a trace file, several, or a folder that holds one for each rank.")
     sources = find_sources(given)

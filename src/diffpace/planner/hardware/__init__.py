@@ -11,6 +11,7 @@ import tomlkit
 from msgspec import Meta, Struct
 
 from diffpace.errors import InputError
+from diffpace.paths import at_home
 from diffpace.results.typed import read_toml
 
 FORMAT = 1
@@ -93,7 +94,7 @@ def at(curve: Curve, size: float) -> float:
 
 
 def read_hardware(name: str) -> Hardware:
-    file = Path(name).expanduser()
+    file = at_home(name)
     if not file.is_file():
         word = "".join(filter(str.isalnum, name.lower()))
         if word not in SHIPPED:
