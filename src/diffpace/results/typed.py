@@ -13,6 +13,7 @@ from diffpace.paths import at_home
 
 MAX_FILE_MIB = 128
 
+_MOST_DIGITS = 60
 _NUMBER = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 _SECONDS = {
     **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 0.001),
@@ -76,7 +77,13 @@ def read_json_values(path: Path) -> list[Any]:
                 raise InputError(f"{path} gives {key!r} twice in one object. Keep one.")
         return entries
 
-    text, decoder, values, place = read_text(path), json.JSONDecoder(object_pairs_hook=unambiguous), [], 0
+    def whole(digits: str) -> int:
+        if len(digits) > _MOST_DIGITS:
+            raise InputError(f"{path} holds a number of more than {_MOST_DIGITS} digits.")
+        return int(digits)
+
+    decoder = json.JSONDecoder(object_pairs_hook=unambiguous, parse_int=whole)
+    text, values, place = read_text(path), [], 0
     while (place := _BLANK.match(text, place).end()) < len(text):  # type: ignore[union-attr]
         try:
             value, place = decoder.raw_decode(text, place)
@@ -88,10 +95,6 @@ def read_json_values(path: Path) -> list[Any]:
             raise InputError(f"{path} is nested too deeply to read.") from None
         except UnicodeEncodeError:
             raise InputError(f"{path} holds half of a character, as a lone \\ud800 is. Remove it.") from None
-        except InputError:
-            raise
-        except ValueError:
-            raise InputError(f"{path} holds a number with too many digits.") from None
         values.append(value)
     return values
 
