@@ -25,7 +25,7 @@ from diffpace.results.stored import open_to_resume, question_of
 from diffpace.runner import launch, machine
 from diffpace.runner.calls import parameters_of
 from diffpace.runner.request import Request
-from diffpace.runner.session import Session, baseline_plan, parts_of
+from diffpace.runner.session import Session, baseline_plan, what_is_asked
 
 _HARDWARE = "hardware.toml"
 
@@ -44,7 +44,7 @@ def tune(
     """A goal for 0 devices takes all. None on the ranks of torchrun that only follow."""
     started = time.monotonic()
     with launch.Launcher() as launcher:
-        if not launcher.lead_or_follow(goal=goal, **parts_of(request)):
+        if not launcher.lead_or_follow(goal=goal, **what_is_asked(request)):
             return None
         given = read_hardware(hardware) if hardware else None  # which only the first machine need have
         goal = replace(goal, devices=goal.devices or launcher.world or machine.gpus() or 1)
@@ -73,10 +73,9 @@ def tune(
                 limit=goal.max_memory_bytes,
             )
             prompts = _prompts(request, estimator, search)
-            search.finished = is_whole = Tuner(estimator, trials, search, display, prompts, baseline).run()
-            search.warnings += ["The budget cut the search short. Run the same command again to go on."] * (
-                not is_whole
-            )
+            search.finished = Tuner(estimator, trials, search, display, prompts, baseline).run()
+            if not search.finished:
+                search.warnings.append("The budget cut the search short. Run the same command again to go on.")
             conclude(search)
             trials.save()
             return search, folder

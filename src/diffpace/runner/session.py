@@ -71,11 +71,11 @@ class Session:
 def lead(request: Request, plans: list[Plan], display: Display) -> Iterator[Session | None]:
     """The session, or None on the ranks of torchrun but the first, once they have done as they were told."""
     with launch.Launcher() as launcher:
-        leads = launcher.lead_or_follow(plans=list(map(str, plans)), **parts_of(request))
+        leads = launcher.lead_or_follow(plans=list(map(str, plans)), **what_is_asked(request))
         yield Session(launcher, request, plans, display) if leads else None
 
 
-def parts_of(request: Request) -> dict[str, object]:
+def what_is_asked(request: Request) -> dict[str, object]:
     """Under the names that a message about a difference would use."""
     return {"model": request.model, "shapes": request.shapes, "inputs": request.inputs, "options": request}
 
