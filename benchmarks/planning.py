@@ -5,16 +5,16 @@ python benchmarks/planning.py [accuracy] [sweep] [ranking] [quality]
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from cases import WIDTH
 from quality import IMAGES, flux_mini
@@ -37,13 +37,18 @@ GRID = [f"steps={steps}" for steps in (20, 14, 10, 8, 7, 6)] + [
 ]
 
 
-def diffpace(*arguments):
-    """The command's JSON, its seconds, and its peak memory in GB."""
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "diffpace", *arguments, "--json"], stdout=subprocess.PIPE)
-    printed = process.stdout.read()
-    usage = os.wait4(process.pid, 0)[2]
-    return json.loads(printed), time.perf_counter() - start, usage.ru_maxrss / 1e6
+def diffpace(*arguments, watches_memory=False):
+    """The command's JSON, its seconds, and the most GB that all its processes held together."""
+    start, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile() as printed:
+        process = psutil.Popen([sys.executable, "-m", "diffpace", *arguments, "--json"], stdout=printed)
+        while watches_memory and process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_full_info().pss for p in (process, *process.children(recursive=True))))
+            time.sleep(0.5)
+        process.wait()
+        printed.seek(0)
+        return json.load(printed), time.perf_counter() - start, peak / 1e9
 
 
 def as_plans(plans):
@@ -96,7 +101,7 @@ def sweep(folder):
 def ranking(_):
     for devices, nodes in ((8, 1), (64, 8)):
         found, seconds, peak = diffpace(
-            "estimate", "black-forest-labs/FLUX.2-dev", f"--devices={devices}", f"--nodes={nodes}"
+            "estimate", "black-forest-labs/FLUX.2-dev", f"--devices={devices}", f"--nodes={nodes}", watches_memory=True
         )
         print(f"{len(found['plans'])} plans for {devices} devices: {seconds:.0f} s, {peak:.2f} GB")
 

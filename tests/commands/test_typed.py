@@ -38,6 +38,7 @@ def test_prompt_files(tmp_path, name):
     [
         ("a.csv", b"id,prompt\n1,a cat, black\n", "line 2: 3 cells under 2 headings"),
         ("a.csv", b"id,name\n1,a cat\n", "no column headed prompt"),
+        ("a.csv", b'a title\n"prompt\na cat', "line 2: a quotation mark is not closed"),
         ("a.csv", b"text,caption\na,b\n", "under both"),
         ("a.txt", b"a\ncaf\xe9\n", "line 2: this is not UTF-8"),
         ("a.txt", b"\n\n", "holds no prompt"),

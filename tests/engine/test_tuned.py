@@ -89,6 +89,12 @@ def hook_attention(model):
     model.transformer_blocks[0].attn.to_k.register_forward_hook(lambda _module, _args, output: -output)
 
 
+def hook_the_mlps(model):
+    first, second = model.single_transformer_blocks[:2]
+    for module in (first.act_mlp, second.proj_mlp, model.transformer_blocks[0].ff.net[0].proj):
+        module.register_forward_hook(lambda _module, _args, output: -output)
+
+
 def hook_a_condition(model):
     def double(_, args, kwargs):
         return args, kwargs | {"temb": 2 * kwargs["temb"]}
@@ -110,6 +116,7 @@ def offload(model):
     [
         replace_processors,
         hook_attention,
+        hook_the_mlps,
         hook_a_condition,
         scale_an_adapter,
         offload,
@@ -159,7 +166,9 @@ def test_single_blocks_share_one_stream_and_modulation_is_one_product():
         model(**call)
         with Operators() as operators:
             model(**call)
-        counts.append([operators.steps[0].count(name) for name in ("cat", "mm", "addmm", "addmm_")])
+        counts.append(
+            [operators.steps[0].count(name) for name in ("cat", "mm", "addmm", "addmm_", "_linear_pointwise")]
+        )
     more = [after - before for before, after in zip(*counts, strict=True)]
     assert more[0] == 0
     assert sum(more[1:]) == 4 * 4  # q, k and v together, the MLP, and the output in two parts

@@ -1,10 +1,14 @@
 """What the walk counts against what the engine and PyTorch count when the same request really runs."""
 
+import multiprocessing
+
 import pytest
 import torch
+from msgspec.structs import replace
 
 from diffpace import Plan
 from diffpace.engine.runtime import runtime_of
+from diffpace.planner import helpers
 from diffpace.planner.estimator import Estimator
 from diffpace.planner.hardware import read_hardware
 from diffpace.results.schema import Inputs, Model
@@ -50,9 +54,13 @@ def test_flops_and_traffic_are_those_of_a_real_run(on_ranks, family, plan):
     assert estimate.flops == flops
 
 
-def test_a_cropped_walk_stands_for_the_whole():
-    estimator = Estimator(request_for("pixart-xl", width=512, height=512), read_hardware("h100"))
-    whole, cropped = (estimator.estimate(Plan(ulysses=2), crops=crops) for crops in (False, True))
+@pytest.mark.parametrize(
+    ("preset", "plan"), [("pixart-xl", "ulysses=2"), ("flux.1-dev", "patch=8"), ("flux.1-dev", "pp=2,pp.patches=6")]
+)
+def test_a_cropped_walk_stands_for_the_whole(preset, plan):
+    request = request_for(preset, width=1024, height=1024)
+    estimator = Estimator(replace(request, model=replace(request.model, blocks=8)), read_hardware("h100"))
+    whole, cropped = (estimator.estimate(Plan.parse(plan), crops=crops) for crops in (False, True))
     assert (cropped.flops, cropped.traffic, cropped.parameter_bytes) == (
         whole.flops,
         whole.traffic,
@@ -61,3 +69,26 @@ def test_a_cropped_walk_stands_for_the_whole():
     assert (cropped.seconds, cropped.peak_memory_bytes) == pytest.approx(
         (whole.seconds, whole.peak_memory_bytes), rel=0.02
     )
+    activations = [each.peak_memory_bytes - each.parameter_bytes for each in (cropped, whole)]
+    assert activations[0] == pytest.approx(activations[1], rel=0.02)
+
+
+@pytest.mark.parametrize("helper_dies", [False, True])
+def test_a_helper_changes_no_estimate(monkeypatch, helper_dies):
+    estimator = Estimator(request_for("pixart-tiny"), read_hardware("l20"), limit=1)
+    plans = [Plan(ulysses=2), Plan(pp=64), Plan(ring=2), Plan(tp=2)]
+    alone, own = helpers.estimate_all(estimator, plans, 0.5, lambda _: None), []
+
+    def after_the_helper(*arguments, estimate=helpers._estimate):
+        for helper in set(multiprocessing.active_children()) - others:
+            helper.kill() if helper_dies else helper.join()
+        own.extend(arguments[1])
+        return estimate(*arguments)
+
+    others = set(multiprocessing.active_children())
+    monkeypatch.setattr(helpers, "_GROUPS_A_PROCESS", 2)
+    monkeypatch.setattr(helpers.machine, "cores", lambda: 2)
+    monkeypatch.setattr(helpers, "_estimate", after_the_helper)
+    assert helpers.estimate_all(estimator, plans, 0.5, lambda _: None) == alone
+    assert set(own) == set(plans if helper_dies else plans[::2])
+    assert "too few for 64 stages" in alone[plans[1]]

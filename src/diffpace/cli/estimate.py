@@ -5,6 +5,7 @@ from cyclopts import Parameter
 from diffpace.cli.options import Json, ModelName, Options, check_count, repeated
 from diffpace.errors import InputError
 from diffpace.plan import Plan
+from diffpace.runner import forking
 from diffpace.runner.request import DEFAULT_MODEL
 
 Keys = Annotated[str | None, Parameter(name="--with", help="Keys to add to every plan, such as compile,quant=fp8.")]
@@ -54,6 +55,8 @@ def estimate(
     from diffpace.planner.hardware import read_hardware
 
     described = read_hardware(hardware)
+    if devices and devices > 2:  # enough plans for helpers
+        forking.warm_up()
 
     from diffpace.planner import ranking
     from diffpace.report.planner import print_estimates

@@ -91,7 +91,7 @@ class _Group:
 def fuse_modulation(model: Denoiser, axis: Axis, breaks: set[int], current_call: Callable[[], Call | None]) -> None:
     """Groups neighbouring blocks' layers, which under tensor parallelism then share one gather too.
 
-    No group runs on past the start of a block in `breaks`, since what follows may be skipped.
+    No group runs on past the start of a block in `breaks`, since what follows may be skipped, or past an empty one.
     """
     assert model.family is not None
     patterns = [kind.module for kind in model.family.weights if isinstance(kind, Modulation)]
@@ -99,7 +99,7 @@ def fuse_modulation(model: Denoiser, axis: Axis, breaks: set[int], current_call:
     groups: list[list[Any]] = [[]]
     layer: Any
     for index, (block, kind) in enumerate(model.blocks().values()):
-        groups += [[]] if index in breaks else []
+        groups += [[]] if index in breaks or next(block.children(), None) is None else []
         if kind.condition is None:
             continue
         vars(block)[_CONDITION] = kind.condition, current_call

@@ -4,7 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -23,7 +23,7 @@ from diffpace.planner.schedule import roles
 from diffpace.planner.sharding import with_gathers
 from diffpace.planner.survey import Script, survey
 from diffpace.planner.timeline import BOUNDS, Seconds, Timeline
-from diffpace.planner.walks import StepWalks, Walks
+from diffpace.planner.walks import StageWalk, StepWalks, Walks
 from diffpace.results.schema import Traffic
 from diffpace.results.search import Estimate
 from diffpace.runner.calls import call_arguments, check_call, deals_images
@@ -37,16 +37,24 @@ class _Part(NamedTuple):
     """Some work of the first rank, which happens `times`."""
 
     stage: str
-    events: list[Event]
     seconds: Seconds
+    flops: int
+    traffic: Counter[tuple[str, str]]
     times: int = 1
+
+
+@lru_cache(maxsize=64)
+def _whole(stage: str, walk: StageWalk, timeline: Timeline) -> _Part:
+    """Most plans for the same devices share it."""
+    return _Part(stage, timeline.seconds(walk.events), flops_of(walk.events), traffic_of(walk.events))
 
 
 class Estimator:
     def __init__(self, request: Request, hardware: Hardware, *, nodes: int = 1, limit: int | None = None) -> None:
         """The request has a dtype and one shape. `limit` is the bytes that a rank may take, if not the device's."""
         check_dtype(hardware, hardware.name, str(request.dtype))
-        self.request, self.hardware, self.nodes = request, hardware, nodes
+        self.request, self.hardware, self.nodes, self.limit = request, hardware, nodes, limit
+        self._timelines: dict[tuple[bool, int], Timeline] = {}
         self._unusable = max(round(hardware.memory_gib * 2**30) - limit, 0) if limit else 0
         self.opened = skeleton(request)
         self.pipeline, [self.shape] = self.opened.pipeline, request.shapes
@@ -57,7 +65,7 @@ class Estimator:
     def for_hardware(self, hardware: Hardware) -> "Estimator":
         """It shares this one's walks."""
         other = copy.copy(self)
-        other.hardware = hardware
+        other.hardware, other._timelines = hardware, {}
         return other
 
     @property
@@ -77,14 +85,15 @@ class Estimator:
         stages = list(counts)
         step_roles = roles(plan, len(script.steps), hit_rate)
 
-        whole = [*script.between.items(), ("encode", encoders.events), ("decode", decoder.events)]
-        parts = [_Part(stage, events, timeline.seconds(events)) for stage, events in whole]
+        whole = [*walks.between.items(), ("encode", encoders), ("decode", decoder)]
+        parts = [_whole(stage, walk, timeline) for stage, walk in whole]
         for (kind, role), times in Counter(zip(walks.kinds, step_roles, strict=True)).items():
             by_stage = [_sharded(dict(each.generations[kind])[role], each, plan) for each in stages]
             graphs = self.hardware.kind == "cuda" and suits_cuda_graphs(plan)
             priced = [timeline.seconds(events, compiles=plan.compile, graphs=graphs) for events in by_stage]
             patches = (plan.pp_patches or plan.pp) if role in ("turn", "usual") else 1
-            parts.append(_Part("denoise", by_stage[0], _pipelined(priced, list(counts.values()), patches), times))
+            seconds = _pipelined(priced, list(counts.values()), patches)
+            parts.append(_Part("denoise", seconds, flops_of(by_stage[0]), traffic_of(by_stage[0]), times))
 
         others = self._other_parameters + encoders.parameter_bytes + decoder.parameter_bytes
         weights = [others + sum(u.bytes_on_a_rank(plan.fsdp) * u.times for u in each.units.values()) for each in stages]
@@ -92,15 +101,15 @@ class Estimator:
         for each, held in zip(stages, weights, strict=True):
             for generation in each.generations.values():
                 denoising, carried = peak_of([_sharded(e, each, plan) for role, e in generation if role in step_roles])
-                decoding = carried + peak_of([decoder.events])[0]
-                peaks.append(held + max(peak_of([encoders.events])[0], script.held + max(denoising, decoding)))
+                decoding = carried + decoder.peak_bytes
+                peaks.append(held + max(encoders.peak_bytes, script.held + max(denoising, decoding)))
 
         if plan.cache:
             assumptions.append(f"The cache is assumed to hit on {step_roles.count('hit')} of {len(step_roles)} steps.")
         if plan.attention:
             assumptions.append("Every attention kernel is assumed to run at the hardware file's rate.")
         by_bound = {bound: sum(part.seconds[bound] * part.times for part in parts) for bound in BOUNDS}
-        stage_flops = {s: sum(flops_of(part.events) * part.times for part in parts if part.stage == s) for s in STAGES}
+        stage_flops = {s: sum(part.flops * part.times for part in parts if part.stage == s) for s in STAGES}
         return Estimate(
             plan=name,
             devices=plan.devices,
@@ -137,7 +146,8 @@ class Estimator:
                     f"calibrate {'with more --devices' if table == 'link' else 'under torchrun on several machines'}."
                 )
         has_all_cores = plan.devices == 1 and self.request.threads is None
-        return Timeline(hardware, (has_all_cores and hardware.alone) or hardware, plan.devices // nodes)
+        timeline = Timeline(hardware, (has_all_cores and hardware.alone) or hardware, plan.devices // nodes)
+        return self._timelines.setdefault((has_all_cores, plan.devices // nodes), timeline)
 
     @cached_property
     def _other_parameters(self) -> int:
@@ -166,5 +176,5 @@ def _pipelined(stages: list[Seconds], counts: list[int], patches: int) -> Second
 def _traffic(parts: Iterable[_Part]) -> dict[str, Traffic]:
     total: Counter[tuple[str, str]] = Counter()
     for part in parts:
-        total.update({key: count * part.times for key, count in traffic_of(part.events).items()})
+        total.update({key: count * part.times for key, count in part.traffic.items()})
     return {axis: Traffic(calls=total[axis, "calls"], bytes=total[axis, "bytes"]) for axis, _ in total}

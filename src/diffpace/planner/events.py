@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 Work = Literal["matrix", "attention", "convolution", "elementwise", "view"]
@@ -50,7 +51,7 @@ class Hold(NamedTuple):
 
 
 class Block(NamedTuple):
-    """One of a model's repeated blocks. It stands for `times` like ones in a row, of which only it was walked."""
+    """A model's call, a patch or a block. It stands for `times` like ones in a row, of which only it was walked."""
 
     path: str
     times: int
@@ -95,12 +96,12 @@ def peak_of(steps: list[list[Event]]) -> tuple[int, int]:
     held = peak = 0
     for_the_others: dict[int, int] = {}
     for events in steps:
-        by_event = [(event, _memory_of(event)) for event in events]
+        by_event = [(event, _memory_of(event)) for event in _opened(events)]
         freed = {hold.storage for _, holds in by_event for hold in holds if hold.bytes < 0}
-        for event, holds in by_event:
+        for event, holds in filter(itemgetter(1), by_event):
             if for_the_others:
                 held -= sum(for_the_others.pop(hold.storage, 0) for hold in holds if hold.bytes < 0)
-            if isinstance(event, Block) and event.times != 1:
+            if isinstance(event, Block):
                 kept = {hold.storage: hold.bytes * (event.times - 1) for hold in holds if hold.storage not in freed}
                 for_the_others |= kept
                 held += sum(kept.values())
@@ -108,6 +109,15 @@ def peak_of(steps: list[list[Event]]) -> tuple[int, int]:
                 held += hold.bytes
                 peak = max(peak, held)
     return peak, held
+
+
+def _opened(events: list[Event]) -> Iterator[Event]:
+    """Only the blocks that stand for others stay whole."""
+    for event in events:
+        if isinstance(event, Block) and event.times == 1:
+            yield from _opened(event.events)
+        else:
+            yield event
 
 
 def _memory_of(event: Event) -> list[Hold]:

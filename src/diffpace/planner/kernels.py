@@ -22,6 +22,7 @@ class Kernels:
         """A kernel is as slow as the slower of its arithmetic and its traffic."""
         compute = self._compute
         traffic = moved / (at(compute.memory.gb_per_second, moved / 1e6) * 1e9 * compute.memory.efficiency)
+        traffic *= 3 if work == "convolution" else 1  # into the library's own layout, through the kernel, and back
         arithmetic = 0.0
         if flops:
             rates: Rates = getattr(compute, work) or compute.matrix

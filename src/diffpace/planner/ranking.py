@@ -1,17 +1,17 @@
 """`estimate`: some plans, or every plan for some devices, from the fastest to the slowest."""
 
-import gc
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from msgspec.structs import replace as changed
 
-from diffpace.errors import InputError, PlanError
+from diffpace.errors import InputError
 from diffpace.families import all_presets
 from diffpace.plan import Plan
 from diffpace.planner.estimator import Estimator
 from diffpace.planner.hardware import Hardware
+from diffpace.planner.helpers import estimate_all
 from diffpace.planner.space import check_space, layouts, why_useless
 from diffpace.report.progress import Display
 from diffpace.results.search import Dropped, Estimate, Estimates
@@ -80,18 +80,9 @@ def rank(
     """Each layout with its default switches, and the best few also with those that make them faster."""
     reasons = {plan: why_useless(plan, estimator) for plan in layouts(devices, base) if plan.is_exact or not exact}
     price = partial(estimator.estimate, crops=True, hit_rate=hit_rate)
-    useful, found = [plan for plan, reason in reasons.items() if reason is None], {}
-    try:
-        for index, plan in enumerate(useful):
-            on_progress(index / len(useful))
-            gc.freeze()  # or the collector would go through all the events of the earlier walks again and again
-            try:
-                found[plan] = price(plan)
-            except PlanError as error:
-                reasons[plan] = " ".join(str(error).split())
-            gc.collect()
-    finally:
-        gc.unfreeze()
+    outcomes = estimate_all(estimator, [plan for plan, why in reasons.items() if why is None], hit_rate, on_progress)
+    found = {plan: each for plan, each in outcomes.items() if isinstance(each, Estimate)}
+    reasons |= {plan: each for plan, each in outcomes.items() if isinstance(each, str)}
 
     def cost(plan: Plan) -> tuple[bool, float]:
         return not found[plan].fits, found[plan].seconds

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache, wraps
+from functools import cache, cached_property, partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,12 +15,15 @@ from diffpace.engine.cache import middle_blocks
 from diffpace.engine.chain import why_no_chain
 from diffpace.engine.instances import extend, leaves
 from diffpace.engine.parts import Denoiser, parts_of
+from diffpace.engine.runtime import runtime_of
 from diffpace.engine.shares import shares
+from diffpace.engine.stages import Stages
 from diffpace.plan import Plan
 from diffpace.planner import values
 from diffpace.planner.axes import walked_mesh
 from diffpace.planner.copies import copy_without_storage, outlines_of, stand_ins
-from diffpace.planner.events import Event
+from diffpace.planner.events import Event, peak_of
+from diffpace.planner.patches import with_fewer_patches
 from diffpace.planner.schedule import Role, shortened
 from diffpace.planner.sharding import Unit, units_of
 from diffpace.planner.survey import Call, Script
@@ -30,10 +33,14 @@ from diffpace.runner.memory import parameter_bytes
 _NOTE = "diffpace_walk"
 
 
-@dataclass
+@dataclass(eq=False)
 class StageWalk:
     events: list[Event]
-    parameter_bytes: int
+    parameter_bytes: int = 0
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        return peak_of([self.events])[0]
 
 
 @dataclass(eq=False)
@@ -57,11 +64,12 @@ class _Replay:
 
 class Walks:
     def __init__(self, pipeline: Any, script: Script, *, own_images: bool, crops: bool) -> None:
-        """With `crops`, two of each run of like blocks are walked. FLOPs and bytes sent stay exact."""
+        """With `crops`, a few of each run of like blocks or patches are walked. FLOPs and bytes sent stay exact."""
         self.script, self._parts, self._own_images, self._crops = script, parts_of(pipeline), own_images, crops
         outlines = [[call.outline() for call in step] for step in script.steps]
         self.kinds = [outlines.index(outline) for outline in outlines]
         """For each step, the first that makes the same calls."""
+        self.between = {stage: StageWalk(events) for stage, events in script.between.items()}
         self._outlines = {model.name: outlines_of(model) for model in self._parts.denoisers}
         self._encode, self._decode, self._denoise = (
             cache(self._walk_encoders),
@@ -118,7 +126,7 @@ class Walks:
 
     def _walk_decoder(self, plan: Plan) -> StageWalk:
         if self._parts.vae is None:
-            return StageWalk([], 0)
+            return StageWalk([])
         vae = copy_without_storage(self._parts.vae)
         replay, walker = self._replay({"vae": vae}, plan)
         if self.script.decoder_dtype not in (None, vae.dtype):  # SDXL decodes fp16 in fp32
@@ -139,7 +147,11 @@ class Walks:
             shells = {block for (block, _), n in zip(model.blocks().values(), times[model.name], strict=True) if not n}
             components[model.name] = copy_without_storage(model.module, shells)
         replay, walker = self._replay(components, plan, stage * plan.patch * plan.ring * plan.ulysses * plan.tp)
-        walks = StepWalks()
+        walks, runtime = StepWalks(), runtime_of(replay)
+        methods = runtime.methods if runtime else {}
+        for name, method in methods.items():
+            if self._crops and isinstance(method, Stages):
+                methods[name] = partial(with_fewer_patches, method, walker)
         for name, module in components.items():
             _note_blocks(Denoiser(name, module), times[name], walker)
             walks.units |= units_of(Denoiser(name, module), times[name])

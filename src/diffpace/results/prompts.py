@@ -72,7 +72,9 @@ def _from_table(text: str, path: Path, delimiters: str) -> list[str]:
         )
     skipped, delimiter = start
     (_, header), *rows = _rows(text.split("\n", skipped)[-1], delimiter, path, skipped)
-    column, *others = _named(header)
+    if not (places := _named(header)):  # it was found in a line read alone, and with its quotation marks forgiven
+        raise InputError(f"{path}, line {skipped + 1}: a quotation mark is not closed. Close it, or remove it.")
+    column, *others = places
     if others:
         raise InputError(f"{path} has prompts under both {header[column]!r} and {header[others[0]]!r}. Keep one.")
     prompts = []

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import psutil
@@ -16,7 +17,6 @@ from diffusers.models.attention import BasicTransformerBlock
 from msgspec import Struct
 
 from diffpace.engine.collectives import Axis
-from diffpace.engine.tuning import gelu_by_sigmoid
 from diffpace.private.torch import TorchDispatchMode
 from diffpace.runner import memory
 from diffpace.runner.machine import DTYPES
@@ -25,6 +25,8 @@ from diffpace.runner.request import Job
 
 _LEAST_SECONDS, _MOST_SECONDS = 0.01, 0.03
 """An operator is repeated for the first. Once one run takes the second, no larger size follows."""
+_MOST_REPEATS = 200
+_WEIGHTS, _WEIGHTS_ON_A_GPU = 1 << 24, 1 << 28
 
 _MATRICES = (32, 64, 64), (128, 128, 128), (256, 256, 512), (512, 512, 512), (1024, 512, 2048), (2048, 1536, 1536)
 _MATRICES_ON_A_GPU = (
@@ -46,7 +48,7 @@ Probe = tuple[float, Callable[[], Any]]
 
 class Timings(Struct, kw_only=True):
     series: dict[str, list[tuple[float, float]]]
-    """By name, each probe's size and the slowest rank's median seconds. Sizes are FLOPs, elements or bytes."""
+    """By name, each probe's size and the slowest rank's seconds. Sizes are FLOPs, elements or bytes."""
     ranks: dict[str, int]
     """Of the groups that measured the link and the network."""
     threads: int
@@ -69,7 +71,7 @@ def calibrate_job(job: Job, rank: Rank) -> Iterator[Timings | None]:
                         break
     series = defaultdict(list)
     for (name, size), seconds_by_turn in samples.items():
-        series[name].append((size, statistics.median(seconds_by_turn)))
+        series[name].append((size, _in_the_long_run(seconds_by_turn)))
     total = psutil.virtual_memory().total // int(os.environ["LOCAL_WORLD_SIZE"])
     if rank.device.type == "cuda":
         torch.cuda.empty_cache()
@@ -78,6 +80,12 @@ def calibrate_job(job: Job, rank: Rank) -> Iterator[Timings | None]:
     yield Timings(
         series=series, ranks=sizes, threads=torch.get_num_threads(), memory_bytes=total, reserved_bytes=reserved
     )
+
+
+def _in_the_long_run(seconds: list[float]) -> float:
+    """A generation lasts through slow moments too, so a median would be too low. One stall must not decide, though."""
+    most = 2 * statistics.median_low(seconds)
+    return statistics.mean(min(each, most) for each in seconds)
 
 
 def _timed(work: Callable[[], Any], rank: Rank, *, waits: bool) -> float:
@@ -96,7 +104,7 @@ def _timed(work: Callable[[], Any], rank: Rank, *, waits: bool) -> float:
 
     work()
     once = slowest(1)
-    return once if once > _LEAST_SECONDS else slowest(min(int(_LEAST_SECONDS / once) + 1, 200))
+    return once if once > _LEAST_SECONDS else slowest(min(int(_LEAST_SECONDS / once) + 1, _MOST_REPEATS))
 
 
 def _axes() -> dict[str, Axis]:
@@ -116,12 +124,14 @@ def _axes() -> dict[str, Axis]:
 def _series(device: torch.device, dtypes: list[str], axes: dict[str, Axis]) -> Iterator[tuple[str, Iterator[Probe]]]:
     on_gpu = device.type == "cuda"
     usual = partial(torch.rand, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    weights = _WEIGHTS_ON_A_GPU if on_gpu else _WEIGHTS
     for name in dtypes:
         new = partial(torch.rand, device=device, dtype=DTYPES[name])
-        yield f"matrix.{name}", (_matrix(new, *each) for each in (_MATRICES_ON_A_GPU if on_gpu else _MATRICES))
+        store = new(weights)
+        yield f"matrix.{name}", (_matrix(store, *each) for each in (_MATRICES_ON_A_GPU if on_gpu else _MATRICES))
         yield f"attention.{name}", (_attention(new, *each) for each in (_ATTENTION_ON_A_GPU if on_gpu else _ATTENTION))
-        sizes = _CONVOLUTIONS_ON_A_GPU if on_gpu else _CONVOLUTIONS
-        yield f"convolution.{name}", (_convolution(new, *each) for each in sizes)
+        maps = _CONVOLUTIONS_ON_A_GPU if on_gpu else _CONVOLUTIONS
+        yield f"convolution.{name}", (_convolution(new, *each) for each in maps)
     counts = _ELEMENTS_ON_A_GPU if on_gpu else _ELEMENTS
     yield "memory", ((3 * (x := usual(count)).nbytes, partial(torch.add, x, usual(count))) for count in counts)
     for name, function in _functions(usual, on_gpu=on_gpu).items():
@@ -134,10 +144,8 @@ def _series(device: torch.device, dtypes: list[str], axes: dict[str, Axis]) -> I
         few, many = usual(axis.size * 16), usual(axis.size * ((1 << 25 if on_gpu else 1 << 19) // axis.size))
         for op, start in _collectives(axis).items():
             yield f"{name}.{op}", iter([(each.nbytes, lambda s=start, x=each: s(x)()) for each in (few, many)])
-        exchange, product = (
-            _collectives(axis)["all_to_all"],
-            _matrix(usual, *(_MATRICES_ON_A_GPU if on_gpu else _MATRICES)[4])[1],
-        )
+        exchange, sizes = _collectives(axis)["all_to_all"], (_MATRICES_ON_A_GPU if on_gpu else _MATRICES)[4]
+        product = _matrix(usual(sizes[1] * sizes[2]), *sizes)[1]
         yield f"{name}.launch", iter([(1, lambda: exchange(few)())])  # noqa: B023
         yield f"{name}.beside", iter(enumerate([product, partial(_beside, partial(exchange, many), product)]))
 
@@ -148,8 +156,12 @@ def _beside(start: Callable[[], Callable[[], Any]], work: Callable[[], Any]) -> 
     wait()
 
 
-def _matrix(new: Any, tokens: int, inputs: int, outputs: int) -> Probe:
-    return 2 * tokens * inputs * outputs, partial(F.linear, new(tokens, inputs), new(outputs, inputs), new(outputs))
+def _matrix(store: torch.Tensor, tokens: int, inputs: int, outputs: int) -> Probe:
+    """Each product takes the next weight in the store, since a model's are in no cache when their turn comes."""
+    count = min(len(store) // (inputs * outputs), _MOST_REPEATS)
+    weights = cycle(store[: count * inputs * outputs].view(count, outputs, inputs))
+    rows, bias = store.new_empty(tokens, inputs).uniform_(), store[:outputs]
+    return 2 * tokens * inputs * outputs, lambda: F.linear(rows, next(weights), bias)
 
 
 def _attention(new: Any, heads: int, tokens: int, width: int) -> Probe:
@@ -166,7 +178,7 @@ def _functions(new: Any, *, on_gpu: bool) -> dict[str, Callable[[torch.Tensor], 
     """By the names that a walk gives them."""
     gain, gains = new(64), new(32)
     return {
-        "gelu": partial(F.gelu, approximate="tanh") if on_gpu else gelu_by_sigmoid,
+        "gelu": partial(F.gelu, approximate="tanh" if on_gpu else "none"),  # on a CPU, oneDNN's, as in a tuned model
         "silu": F.silu,
         "tanh": torch.tanh,
         "_softmax": lambda x: x.softmax(-1),
