@@ -15,7 +15,8 @@ import diffpace
 from diffpace.engine.generation import Observer, observe
 from diffpace.engine.runtime import runtime_of
 from diffpace.results.schema import Model
-from diffpace.runner.sources import open_pipeline, quieten_libraries
+from diffpace.runner.opening import open_pipeline
+from diffpace.runner.sources import quieten_libraries
 from diffpace.runner.weights import fill
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""

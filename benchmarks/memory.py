@@ -18,8 +18,9 @@ import diffpace
 from diffpace.results.schema import Inputs, Model
 from diffpace.runner import memory, weights
 from diffpace.runner.loading import load
+from diffpace.runner.opening import open_pipeline
 from diffpace.runner.request import Job, Request, Shape
-from diffpace.runner.sources import open_pipeline, quieten_libraries
+from diffpace.runner.sources import quieten_libraries
 
 CPU = torch.device("cpu")
 TRANSFORMERS = (

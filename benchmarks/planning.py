@@ -22,7 +22,7 @@ from rounds import again_on_the_slow_link, measure, ratio, speedups
 
 from diffpace.results.quality import compare
 from diffpace.results.schema import Model
-from diffpace.runner.sources import open_pipeline
+from diffpace.runner.opening import open_pipeline
 from diffpace.runner.weights import fill
 
 MODELS = {  # the plans, and what makes the tiny preset's transformer as wide as those of cases.py
@@ -89,13 +89,21 @@ def accuracy(folder):
 
 def sweep(folder):
     options = [saved("sd3", folder), "--size=256", "--steps=6", "--batch=2", "--threads=1"]
-    search, tuning, _ = diffpace("tune", *options, "--devices=2", f"--out={folder}/tune")
-    plans = [each["plan"] for each in search["estimates"]]
+    diffpace("calibrate", "--devices=2", "--threads=1", f"--out={folder}/machine.toml")
+    searches = {
+        title: diffpace("tune", *options, *more, "--devices=2", f"--out={folder}/tune-{len(more)}")
+        for title, more in (("after calibrate", [f"--hardware={folder}/machine.toml"]), ("calibrating by itself", []))
+    }
+    plans = sorted({each["plan"] for search, _, _ in searches.values() for each in search["estimates"]})
     result, sweeping, _ = diffpace("bench", *options, *as_plans(plans), f"--out={folder}/sweep")
     seconds = {case["plan"]: case["median_seconds"] for case in result["cases"] if case["status"] == "ok"}
     best = min(seconds, key=seconds.get)
-    print(f"tune, with its calibration, took {tuning:.0f} s; a sweep of {len(plans)} plans took {sweeping:.0f} s.")
-    print(f"In the sweep, {search['best']} took {seconds[search['best']] / seconds[best]:.3f}x the time of {best}.")
+    print(f"A sweep of {len(plans)} plans took {sweeping:.0f} s, and found {best}.")
+    for title, (search, tuning, _) in searches.items():
+        print(
+            f"tune, {title}, took {tuning / sweeping:.2f} of that time. "
+            f"In the sweep, its {search['best']} took {seconds[search['best']] / seconds[best]:.3f}x as long."
+        )
 
 
 def ranking(_):

@@ -20,7 +20,7 @@ from diffpace.runner import peers
 from diffpace.runner.adjustments import set_scheduler
 from diffpace.runner.calls import pictures_of
 from diffpace.runner.measuring import CacheLog
-from diffpace.runner.sources import open_pipeline
+from diffpace.runner.opening import open_pipeline
 
 IMAGES, STEPS = 16, 28
 COLOURS = ("red", "blue", "yellow", "green", "white", "purple", "orange", "black")

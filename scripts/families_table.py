@@ -14,7 +14,7 @@ from diffpace.engine.parts import parts_of
 from diffpace.families import all_families
 from diffpace.results.schema import Model
 from diffpace.runner.adjustments import CONTROLNETS
-from diffpace.runner.sources import open_pipeline
+from diffpace.runner.opening import open_pipeline
 
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"
 TECHNIQUES = {

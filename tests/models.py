@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from diffpace.results.schema import Model
 from diffpace.runner.calls import pictures_of
-from diffpace.runner.sources import open_pipeline
+from diffpace.runner.opening import open_pipeline
 from diffpace.runner.weights import fill, random_source
 
 CPU = torch.device("cpu")

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -10,7 +11,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch.distributed as dist
 
+from diffpace.runner import pulse
 from tests import models
 
 ADDRESSES = "192.0.2.1", "192.0.2.2"
@@ -129,3 +132,16 @@ def test_every_command_on_two_machines_and_then_a_cut_link(hosts, tmp_path):
     assert "Rank 1 has been silent" in found["cut"]["cases"][1]["error"]
     assert "can no longer reach the first machine" in (tmp_path / "1.err").read_text()
     assert {file.name for file in (tmp_path / "1").iterdir()} == {"same", "unlike"}
+
+
+def test_a_machine_that_refuses_its_input_is_not_waited_for(monkeypatch, diffpace):
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    pulses = pulse.Pulses(dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach()))
+    places = {"MASTER_ADDR": host, "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "run", "GROUP_RANK": 1, "RANK": 1}
+    for name, value in places.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(pulse, "_SILENCE_SECONDS", -1)
+    assert pulses.silent([1, 2]) == []
+    assert diffpace("bench", "--prompts=only-on-the-first.txt").status == 2
+    assert pulses.silent([1, 2]) == [1]

@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 
 from diffpace.cli import app, dialects
+from diffpace.planner import calibration
+from tests.traces.events import NCCL, document, kernel
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS_MORE = re.compile(r"black-forest-labs/|stabilityai/|google/|your_file|--config|^analyze|^calibrate")
+NEEDS_MORE = re.compile(r"black-forest-labs/|stabilityai/|google/|your_file|--config")
 
 
 def blocks(page, language):
@@ -23,7 +25,12 @@ def commands(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
-def test_the_manuals_commands(diffpace, page):
+def test_the_manuals_commands(diffpace, monkeypatch, page):
+    monkeypatch.setattr(calibration, "_TURNS", 1)
+    for folder in map(Path, ("traces", "before", "after")):
+        folder.mkdir()
+        for rank in range(8):
+            (folder / f"{rank}.json").write_text(document([kernel("gemm", 0, 9), kernel(NCCL, 9, 5)], rank, 8))
     for arguments in commands(page):
         app.parse_args(dialects.translate(arguments), exit_on_error=False)
         if not NEEDS_MORE.search(" ".join(arguments)):

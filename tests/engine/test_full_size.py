@@ -6,7 +6,7 @@ import torch
 import diffpace
 from diffpace.results.schema import Model
 from diffpace.runner.memory import parameter_bytes
-from diffpace.runner.sources import open_pipeline
+from diffpace.runner.opening import open_pipeline
 
 PARAMETERS = {
     "flux.1-dev": {"transformer": 11_901_408_320, "text_encoder_2": 4_762_310_656, "vae": 83_819_683},

@@ -73,6 +73,15 @@ def test_a_crash_is_a_row_and_a_search_resumes(diffpace, function_model):
     assert "single" in Path("s/report.html").read_text()
 
 
+def test_throughput_gives_every_device_an_image(diffpace):
+    options = "--objective=throughput", "--devices=2", "--size=32", "--steps=2", "--threads=1", f"--hardware={CPU}"
+    search = diffpace("tune", *options, "--max-memory=1GB", "--json").json
+    assert "dp=2" in {each["plan"] for each in search["estimates"]}
+    assert {case["batch"] for case in search["cases"]} == {2}
+    ours = [case for case in search["cases"] if not case["baseline"]]
+    assert search["best"] == max(ours, key=lambda case: case["images_per_second"])["plan"]
+
+
 def test_the_floor_is_confirmed_on_other_images(diffpace):
     search = diffpace("tune", "--min-psnr=15", "--steps=3", "--size=32", f"--hardware={CPU}", "--json").json
     trials = {trial["phase"]: trial for trial in search["trials"] if trial["case"]["plan"] == search["best"]}

@@ -25,7 +25,7 @@ from diffpace.cli import (
     tune,
     verify,
 )
-from diffpace.cli.invocation import Invocation, invoked, is_spokesman, tell_once
+from diffpace.cli.invocation import Invocation, invoked, is_spokesman, tell_once, under_torchrun
 from diffpace.errors import CaseError, InputError
 
 
@@ -105,6 +105,10 @@ def _refuse(error: Exception) -> int:
     tell_once(f"diffpace: {error}")
     if not is_spokesman():  # the others must not end it before it has spoken
         return 0
+    if under_torchrun() and os.environ.get("GROUP_RANK", "0") != "0" and not isinstance(error, CaseError):
+        from diffpace.runner import pulse
+
+        pulse.beat_once()
     return 1 if isinstance(error, CaseError) else 2
 
 

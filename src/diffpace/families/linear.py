@@ -1,5 +1,6 @@
 """Products with a part of a linear layer, which let a block put work between the start and the end of an exchange."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -32,10 +33,13 @@ def is_plain(layer: Any) -> bool:
 
 
 def project_with_gelu(layer: Any, tokens: Tensor) -> Tensor | None:
-    """The tanh GELU of a layer's output in one kernel, or None. On a CPU, the two take a third longer apart."""
+    """The tanh GELU of a layer's output, where there is a faster way than PyTorch's own: on a CPU."""
     is_suited = tokens.is_cpu and tokens.dtype == torch.float32 and tokens.numel() and is_plain(layer)
     if not is_suited or not layer.out_features or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return None
+    if torch.compiler.is_compiling():  # the compiler takes oneDNN's only with frozen weights, and its tanh is slow
+        x = layer(tokens)
+        return x * torch.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
     return linear_and_gelu(tokens, layer.weight, layer.bias)
 
 

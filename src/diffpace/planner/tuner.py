@@ -20,7 +20,9 @@ from diffpace.runner.session import STOCK, baseline_plan, is_offloaded
 
 _SHORTLIST, _SHORTLIST_WITHIN = 6, 1.35
 _FINALISTS, _FINALISTS_WITHIN = 3, 1.1
-_CROPPED_BLOCKS, _CROPPED_STEPS = 2, 3
+_CROPPED_BLOCKS, _CROPPED_STEPS = 2, 2
+_RUNS = 4
+"""Of each exact trial, with its warm-up."""
 _CONFIRMED, _MOST_CONFIRMATIONS = 2, 6
 _WORTH_A_TRIAL = 0.97
 """A plan is tried if it is predicted to take this much of the best one's time at most."""
@@ -38,7 +40,7 @@ class Tuner:
     ) -> None:
         self._estimator, self._trials, self._search, self._display = estimator, trials, search, display
         self._goal, self._prompts, self._baseline = search.goal, prompts, baseline
-        self._request = changed(estimator.request, warmup=1, repeat=5)
+        self._request = changed(estimator.request, warmup=1, repeat=_RUNS - 1)
         self._steps = estimator.shape.steps or len(estimator.script.steps)
         self._estimates: dict[Plan, Estimate] = {}
         self._scales: dict[str, float] = {}
@@ -95,11 +97,7 @@ class Tuner:
     def _best_exact(self, ranked: list[Plan]) -> Plan | None:
         if not ranked and self._goal.min_psnr is None:
             raise InputError(self._nothing_fits())
-        shortlist = [
-            plan
-            for plan in ranked[:_SHORTLIST]
-            if self._predicted(plan) < _SHORTLIST_WITHIN * self._predicted(ranked[0])
-        ]
+        shortlist = self._shortlist(ranked)
         predicted = {plan: self._predicted(plan) for plan in ranked}
         self._run_baseline("whole")
         if len(shortlist) > _FINALISTS:
@@ -110,7 +108,7 @@ class Tuner:
         for index, plan in enumerate(ranked[: 2 * _SHORTLIST]):
             is_close = index == 1 or predicted[plan] < _FINALISTS_WITHIN * predicted[ranked[0]]
             is_wanted = index < _FINALISTS and is_close and plan in shortlist
-            if finals and not (is_wanted and self._affords("whole", plan, 6 * predicted[plan])):
+            if finals and not (is_wanted and self._affords("whole", plan, _RUNS * predicted[plan])):
                 break
             if meets(self._goal, trial := self._trials.run("whole", plan, self._request, predicted[plan])):
                 finals[plan] = trial
@@ -124,16 +122,26 @@ class Tuner:
         self._passed[best] = self._predicted(best)
         return best
 
+    def _shortlist(self, ranked: list[Plan]) -> list[Plan]:
+        """After the first few, a layout is timed only with the switches that are estimated to suit it best."""
+        layouts = [replace(plan, encoder=None, vae=None, overlap=True) for plan in ranked]
+        return [
+            plan
+            for index, plan in enumerate(ranked[:_SHORTLIST])
+            if self._predicted(plan) < _SHORTLIST_WITHIN * self._predicted(ranked[0])
+            and (index < _FINALISTS or layouts[index] not in layouts[:index])
+        ]
+
     def _time_cropped(self, plans: list[Plan]) -> dict[Plan, float]:
         """Each stage of the whole model is predicted to miss its estimate as that of the cropped one did."""
         whole = self._request
         model = changed(whole.model, blocks=min(whole.model.blocks or _CROPPED_BLOCKS, _CROPPED_BLOCKS))
         shape = changed(whole.shapes[0], steps=min(self._steps, _CROPPED_STEPS))
-        request = changed(whole, model=model, shapes=[shape], repeat=3)
+        request = changed(whole, model=model, shapes=[shape])
         estimator, timed = Estimator(request, self._estimator.hardware, nodes=self._estimator.nodes), {}
         for plan in plans:
             small = estimator.estimate(plan)
-            if not self._affords("cropped", plan, 4 * small.seconds + 6 * self._predicted(plans[0]), trials=2):
+            if not self._affords("cropped", plan, _RUNS * (small.seconds + self._predicted(plans[0])), trials=2):
                 break
             case = self._trials.run("cropped", plan, request, self._predicted(plan)).case
             if case.status == "ok":
@@ -152,7 +160,6 @@ class Tuner:
             warning = "Stock does not fit on one device, so the baseline is offloaded, and there are no speed-ups."
             self._search.warnings += [warning] * (warning not in self._search.warnings)
         request = changed(request, warmup=0, repeat=1) if phase == "whole" and offload else request
-        request = changed(request, repeat=min(request.repeat, 3)) if phase == "whole" else request
         trial = self._trials.run(phase, plan, request, None, baseline=True, offload=offload)
         if trial.case.status != "ok":
             self._search.trials.remove(trial)  # so that resuming tries it again

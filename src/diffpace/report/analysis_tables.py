@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import TypeVar
 
-from diffpace.report.words import Row, Section
+from diffpace.report.words import Row, Section, size
 from diffpace.traces.schema import Analysis, Region
 from diffpace.traces.units import format_bytes, format_time
 
@@ -42,10 +42,6 @@ def _section(title: str, rows: Sequence[Row], note: str = "", text: Sequence[str
 
 def _time(microseconds: float | None) -> str | None:
     return None if microseconds is None else format_time(microseconds)
-
-
-def _size(size: float | None) -> str | None:
-    return None if size is None else format_bytes(size)
 
 
 def _short(name: str) -> str:
@@ -100,10 +96,10 @@ def hosts_table(analysis: Analysis) -> Iterator[Section]:
             "rank": str(rank.rank),
             "launch gaps": _time(rank.launch_gap_us),
             "host stalls": _time(rank.host_stall_us),
-            "peak": _size(rank.peak_memory_bytes),
-            "reserved": _size(rank.reserved_memory_bytes),
-            "comm library": _size(rank.comm_library_memory_bytes),
-            "driver": _size(rank.driver_memory_bytes),
+            "peak": size(rank.peak_memory_bytes),
+            "reserved": size(rank.reserved_memory_bytes),
+            "comm library": size(rank.comm_library_memory_bytes),
+            "driver": size(rank.driver_memory_bytes),
         }
         for rank in analysis.ranks
     ]
@@ -117,7 +113,7 @@ def axes_table(analysis: Analysis) -> Iterator[Section]:
         {
             "axis": axis,
             "calls": str(each.calls),
-            "bytes": _size(each.bytes),
+            "bytes": size(each.bytes),
             "total": _time(each.total_us),
             "transfer": _time(each.transfer_us),
             "wait": _time(each.wait_us),
@@ -158,7 +154,7 @@ def _region_row(regions: list[Region], count: int) -> Row:
         "compute": _time(sum(region.compute_us for region in regions) / count),
         "exposed": _time(sum(region.exposed_comm_us for region in regions) / count) if communicates else None,
         "backward": _time(sum(backward) / count) if backward else None,
-        "peak": _size(max(peaks, default=None)),
+        "peak": size(max(peaks, default=None)),
     }
 
 

@@ -8,12 +8,10 @@ from diffpace.report.analysis import print_findings
 from diffpace.report.answer import fastest
 from diffpace.report.case_tables import ANSWER, DETAIL, cases_table, computed_steps, remarks
 from diffpace.report.profiles import Profiles, traces_of
-from diffpace.report.terminal import output_console, table_of
-from diffpace.report.words import command_text, counted, describe_model, describe_run, describe_size, seconds
+from diffpace.report.terminal import table_of
+from diffpace.report.words import command_text, describe_model, describe_run, describe_size, seconds
 from diffpace.results.cases import by_size, identity
 from diffpace.results.schema import Case, Result
-
-__all__ = ["counted", "describe_model", "output_console", "print_bench", "print_notes", "print_run"]
 
 _FINDINGS = 2
 _STYLES = {"warning": "yellow", "refused": "yellow", "failed": "red", "timeout": "red"}

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from diffpace.report.words import Row, Section, case_name, describe_size, plan_name, seconds
+from diffpace.report.words import Row, Section, case_name, describe_size, plan_name, seconds, size
 from diffpace.results.schema import Case
-from diffpace.results.search import Search, Trial
-from diffpace.traces.units import format_bytes
+from diffpace.results.search import Point, Search, Trial
 
 ANSWER = ("Plan", "Time", "Speed-up", "95% interval", "Peak memory", "Error", "PSNR", "SSIM", "Hits")
 DETAIL = ("Plan", "Load", "First run", "Encode", "Denoise", "Decode", "Sent")
@@ -27,7 +26,7 @@ def _row(case: Case) -> Row:
         "Time": f"{seconds(case.median_seconds)}{spread}",
         "Speed-up": speedup,
         "95% interval": "{:.2f} to {:.2f}".format(*case.speedup_interval) if case.speedup_interval else None,
-        "Peak memory": _size(max(case.peak_memory_bytes, default=None)),
+        "Peak memory": size(max(case.peak_memory_bytes, default=None)),
         "Error": f"{quality.relative_error:.1e}" if quality else None,
         "PSNR": f"{quality.psnr:.1f}" if quality else None,
         "SSIM": f"{quality.ssim:.3f}" if quality and quality.ssim is not None and case.approximate else None,
@@ -35,7 +34,7 @@ def _row(case: Case) -> Row:
         "Load": seconds(case.load_seconds),
         "First run": seconds(case.first_run_seconds),
         **{stage.title(): seconds(time) for stage, time in case.stage_seconds.items()},
-        "Sent": _size(sum(axis.bytes for axis in case.traffic.values())) if case.traffic else None,
+        "Sent": size(sum(axis.bytes for axis in case.traffic.values())) if case.traffic else None,
     }
 
 
@@ -59,18 +58,22 @@ def front_table(search: Search) -> Section:
     rows: list[Row] = [
         {
             "Plan": plan_name(point.plan),
-            "Goal": "best" if point.plan == search.best else "met" if point.meets_goal else "missed",
+            "Goal": "best" if point.plan == search.best else _standing(point),
             "Predicted": seconds(point.predicted_seconds),
             "Measured": seconds(point.seconds),
             "Off by": _off_by(point.predicted_seconds, point.seconds),
             "Speed-up": f"{point.speedup:.2f}x" if point.speedup else None,
             "PSNR": "exact" if not point.approximate else None if point.psnr is None else f"{point.psnr:.1f}",
-            "Predicted memory": _size(point.predicted_memory_bytes),
-            "Peak memory": _size(point.peak_memory_bytes),
+            "Predicted memory": size(point.predicted_memory_bytes),
+            "Peak memory": size(point.peak_memory_bytes),
         }
         for point in search.front
     ]
     return Section("The front", rows, "The plans that no other beats in speed, quality and memory at once.", ["Goal"])
+
+
+def _standing(point: Point) -> str:
+    return "missed" if not point.meets_goal else "unconfirmed" if point.phase == "search" else "met"
 
 
 def search_tables(search: Search) -> list[Section]:
@@ -80,7 +83,7 @@ def search_tables(search: Search) -> list[Section]:
             "Plan": each.plan,
             "Time": seconds(each.seconds),
             "Bound by": each.bound,
-            "Peak memory": _size(each.peak_memory_bytes),
+            "Peak memory": size(each.peak_memory_bytes),
             "Fits": "yes" if each.fits else "no",
         }
         for each in search.estimates
@@ -103,14 +106,10 @@ def _trial_row(trial: Trial) -> Row:
         "Measured": seconds(case.median_seconds),
         "PSNR": f"{case.quality.psnr:.1f}" if case.quality and case.approximate else None,
         "Assured PSNR": None if trial.assured_psnr is None else f"{trial.assured_psnr:.1f}",
-        "Peak memory": _size(max(case.peak_memory_bytes, default=None)),
+        "Peak memory": size(max(case.peak_memory_bytes, default=None)),
         "Outcome": None if case.status == "ok" else f"{case.status}: {case.error}",
     }
 
 
 def _off_by(predicted: float | None, measured: float) -> str | None:
     return f"{predicted / measured - 1:+.0%}" if predicted and measured else None
-
-
-def _size(size: int | None) -> str | None:
-    return None if size is None else format_bytes(size)

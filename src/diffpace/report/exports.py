@@ -55,17 +55,15 @@ def export(stored: Result | Profile, format: str) -> tuple[str, str | None]:
     if isinstance(stored, Profile):
         if format not in ("markdown", "csv"):
             raise InputError(f"--format {format} holds timed runs, and this is an analysis. Use html, markdown or csv.")
-        return markdown.analysis_as_markdown(stored) if format == "markdown" else spreadsheet.analysis_as_csv(
-            stored
-        ), None
+        write = markdown.analysis_as_markdown if format == "markdown" else spreadsheet.analysis_as_csv
+        return write(stored), None
     if format in ("markdown", "csv"):
         return markdown.result_as_markdown(stored) if format == "markdown" else spreadsheet.result_as_csv(stored), None
     cases = _succeeded(stored, format)
     if format == "colossalai":
         left_out = len(stored.cases) - len(cases)
-        return foreign.to_colossalai(
-            stored, cases
-        ), f"Cases left out, since they failed: {left_out}." if left_out else None
+        note = f"Cases left out, since they failed: {left_out}."
+        return foreign.to_colossalai(stored, cases), note if left_out else None
     best = [case for case in cases if isinstance(stored, Search) and case.plan == stored.best]
     first = by_size(cases)[0]
     case = best[-1] if best else fastest([c for c in first if not c.baseline]) or first[0]

@@ -1,17 +1,16 @@
 """The results of `estimate` and `tune` in a terminal."""
 
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from diffpace.report.bench import print_notes
-from diffpace.report.words import counted, describe_model
-from diffpace.results.search import Dropped, Estimate, Estimates, Point, Search
-from diffpace.traces.units import format_bytes, format_time
+from diffpace.report.case_tables import front_table
+from diffpace.report.terminal import table_of
+from diffpace.report.words import Row, Section, counted, describe_model, seconds
+from diffpace.results.search import Dropped, Estimate, Estimates, Search
+from diffpace.traces.units import format_bytes
 
 _MOST_ROWS = 20
 _MOST_REASONS = 6
@@ -33,13 +32,10 @@ def print_estimates(console: Console, found: Estimates) -> None:
         shown = [each for each in shown if each.fits] or sorted(shown, key=lambda each: each.peak_memory_bytes)
         shown = [each for index, each in enumerate(shown) if index < _MOST_ROWS or each is best]
     answer, detail = ["Time", "Peak memory", "Fits", "Bound by"], ["Encode", "Denoise", "Decode", "TFLOP", "Sent"]
+    styles = ["green" if each is best else None if each.fits else "yellow" for each in shown]
     for columns in [answer + detail] if console.width >= 120 else [answer, detail]:
-        table = _table(columns)
-        for each in shown:
-            cells, style = _estimate_cells(each), "green" if each is best else None if each.fits else "yellow"
-            table.add_row(each.plan + " ~" * each.approximate, *(cells[column] for column in columns), style=style)
-        console.print(table, "", sep="\n")
-
+        rows = [{name: row[name] for name in ("Plan", *columns)} for row in map(_estimate_row, shown)]
+        console.print(table_of(Section("", rows, text=["Fits", "Bound by"]), styles), "", sep="\n")
     notes = dict.fromkeys(
         note if note.startswith("On ") or each.plan in note else f"{each.plan}: {note}"
         for each in shown
@@ -58,15 +54,16 @@ def print_estimates(console: Console, found: Estimates) -> None:
         console.print("No plan fits. Try more devices, a smaller size, or quant=fp8,quant.encoder.", style="yellow")
 
 
-def _estimate_cells(estimate: Estimate) -> dict[str, str]:
+def _estimate_row(estimate: Estimate) -> Row:
     return {
-        "Time": _seconds(estimate.seconds),
+        "Plan": estimate.plan + " ~" * estimate.approximate,
+        "Time": seconds(estimate.seconds),
         "Peak memory": format_bytes(estimate.peak_memory_bytes),
         "Fits": "yes" if estimate.fits else "no",
         "Bound by": _BOUNDS[estimate.bound],
-        **{stage.title(): _seconds(seconds) for stage, seconds in estimate.stage_seconds.items()},
+        **{stage.title(): seconds(time) for stage, time in estimate.stage_seconds.items()},
         "TFLOP": f"{estimate.flops / 1e12:.{0 if estimate.flops > 1e14 else 3}f}",
-        "Sent": format_bytes(sum(axis.bytes for axis in estimate.traffic.values())) if estimate.traffic else "",
+        "Sent": format_bytes(sum(axis.bytes for axis in estimate.traffic.values())) if estimate.traffic else None,
     }
 
 
@@ -90,12 +87,9 @@ def print_search(console: Console, search: Search, folder: Path) -> None:
     title = f"{describe_model(search.model)} on {counted(goal.devices, 'device')}: {goal.objective}, {floor}"
     console.print(title, style="bold", soft_wrap=True)
     trials = f"{counted(len(search.estimates), 'plan')} estimated and {counted(len(search.trials), 'trial')}"
-    console.print(f"{trials} in {_seconds(search.seconds_spent)}. The front of speed, quality and memory:\n")
-    columns = ["Predicted", "Measured", "Speed-up", "PSNR", "Memory predicted", "Memory", ""]
-    table = _table(columns)
-    for point in search.front:
-        table.add_row(point.plan, *_point_cells(point), style="green" if point.plan == search.best else None)
-    console.print(table, "", sep="\n")
+    console.print(f"{trials} in {seconds(search.seconds_spent)}. The front of speed, quality and memory:\n")
+    styles = ["green" if point.plan == search.best else None for point in search.front]
+    console.print(table_of(front_table(search), styles), "", sep="\n")
     print_notes(console, [trial.case for trial in search.trials if trial.case.status != "ok"])
     for line in [*_reasons(search.dropped), *(f"Warning: {warning}" for warning in search.warnings)]:
         console.print(line, soft_wrap=True)
@@ -106,29 +100,5 @@ def print_search(console: Console, search: Search, folder: Path) -> None:
     best = next(point for point in search.front if point.plan == search.best)
     gain = f", {best.speedup:.2f}x the baseline's speed" if best.speedup else ""
     quality = f", at {best.psnr:.1f} dB on prompts and seeds that it was not searched on" if best.approximate else ""
-    console.print(f"The best plan takes {_seconds(best.seconds)}{gain}{quality}:", style="bold", soft_wrap=True)
+    console.print(f"The best plan takes {seconds(best.seconds)}{gain}{quality}:", style="bold", soft_wrap=True)
     console.print(f'  --plan {shlex.quote(search.best)}\n  diffpace.apply(pipe, "{search.best}")', soft_wrap=True)
-
-
-def _point_cells(point: Point) -> list[str]:
-    return [
-        _seconds(point.predicted_seconds),
-        _seconds(point.seconds),
-        f"{point.speedup:.2f}x" if point.speedup else "",
-        "exact" if not point.approximate else f"{point.psnr:.1f}" if point.psnr else "",
-        format_bytes(point.predicted_memory_bytes) if point.predicted_memory_bytes else "",
-        format_bytes(point.peak_memory_bytes),
-        "misses the goal" if not point.meets_goal else "unconfirmed" if point.phase == "search" else "",
-    ]
-
-
-def _table(columns: Sequence[str]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("Plan", overflow="fold")
-    for column in columns:
-        table.add_column(column, justify="right", overflow="fold")
-    return table
-
-
-def _seconds(value: float | None) -> str:
-    return "" if value is None else format_time(value * 1e6)

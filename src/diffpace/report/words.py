@@ -48,6 +48,10 @@ def seconds(value: float | None) -> str | None:
     return None if value is None else format_time(value * 1e6)
 
 
+def size(value: float | None) -> str | None:
+    return None if value is None else format_bytes(value)
+
+
 def command_text(arguments: Sequence[str]) -> str:
     return shlex.join(["diffpace", *arguments])
 
@@ -82,8 +86,8 @@ def describe_size(cases: Sequence[Case]) -> str:
     if not cases:
         return ""
     case = next((case for case in cases if case.seconds), cases[0])
-    size = [f"{case.width}x{case.height}"] * bool(case.width) + [counted(case.frames, "frame")] * bool(case.frames)
-    return ", ".join([*size, *[counted(case.steps, "step")] * bool(case.steps), f"batch {case.batch}", case.dtype])
+    sides = [f"{case.width}x{case.height}"] * bool(case.width) + [counted(case.frames, "frame")] * bool(case.frames)
+    return ", ".join([*sides, *[counted(case.steps, "step")] * bool(case.steps), f"batch {case.batch}", case.dtype])
 
 
 def describe_environment(result: Result) -> dict[str, str]:

@@ -14,8 +14,9 @@ from torch import nn
 from diffpace.engine.parts import parts_of
 from diffpace.errors import InputError
 from diffpace.results.schema import Inputs, Model
+from diffpace.runner.opening import Opened
 from diffpace.runner.request import read_assignments
-from diffpace.runner.sources import Opened, explained
+from diffpace.runner.sources import explained
 from diffpace.runner.weights import hollow, random_source, settle
 
 RANDOM_CONTROLNET = "random"

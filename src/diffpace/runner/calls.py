@@ -14,8 +14,8 @@ from diffpace.engine.parts import parts_of
 from diffpace.errors import InputError
 from diffpace.plan import Plan
 from diffpace.results.schema import Inputs
+from diffpace.runner.opening import Opened
 from diffpace.runner.request import DEFAULT_PROMPT, Request, Shape
-from diffpace.runner.sources import Opened
 
 _OWN_OPTIONS = {
     "prompt": "--prompt",

@@ -8,8 +8,9 @@ from diffpace.errors import PlanError
 from diffpace.families import all_families
 from diffpace.plan import AXES, Plan
 from diffpace.results.schema import Catalogue, FamilyEntry, Model
+from diffpace.runner.opening import open_pipeline
 from diffpace.runner.request import DEFAULT_MODEL
-from diffpace.runner.sources import PRESET, open_pipeline, quieten_libraries
+from diffpace.runner.sources import PRESET, quieten_libraries
 
 _TECHNIQUES = {
     **{axis: f"{axis}=2" for axis in AXES},

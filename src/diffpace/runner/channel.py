@@ -21,7 +21,7 @@ class Failure(msgspec.Struct, frozen=True):
 
 class Channel:
     def __init__(self, store: dist.Store, launch: str) -> None:
-        self.store = dist.PrefixStore(f"diffpace/{launch}", store)
+        self.launch, self.store = launch, dist.PrefixStore(f"diffpace/{launch}", store)
 
     def put(self, key: str, message: object) -> None:
         self.store.set(key, msgspec.json.encode(message).decode())

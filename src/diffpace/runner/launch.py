@@ -1,39 +1,33 @@
-"""Fresh workers for each job, started and watched by the process layer of torch's elastic launcher.
+"""Runs each job on fresh workers, on one machine or on several.
 
 On its own, the command starts all of a job's ranks. Under torchrun each of its processes starts one: the first leads,
 and the others follow its orders. Either way a crash, or a peer's patches, ends with the job.
 """
 
-import logging
 import os
 import re
-import signal
 import socket
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch.distributed as dist
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, Std, start_processes
 
 from diffpace.errors import CaseError, InputError
 from diffpace.plan import Plan
-from diffpace.runner import forking, pulse, stalls
+from diffpace.runner import processes, pulse, stalls
 from diffpace.runner.channel import Channel, Failure, Progress
+from diffpace.runner.processes import Seat, Workers
 from diffpace.runner.request import Job
 
 _POLL_SECONDS = 0.05
-_GRACE_SECONDS = 5
 _LIBRARIES = ("diffpace", "torch", "diffusers", "transformers")
 _TORCHS_CHATTER = re.compile(r"^(USDT|STAGE):|Assuming no hooks are registered")
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Launcher:
@@ -48,8 +42,6 @@ class Launcher:
         self._stack = ExitStack()
 
     def __enter__(self) -> "Launcher":
-        logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # failures are told once, by us
-        logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.CRITICAL)
         self.scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="diffpace-")))
         if self.under_torchrun:
             self._store, self.rank, self.world = next(dist.rendezvous("env://"))
@@ -80,9 +72,8 @@ class Launcher:
             channel.put(f"asked/{self.rank}", ours)
             self._follow()
             return False
-        answers = self._answers(channel, "asked", range(1, self.world), patience=pulse.START_SECONDS)
         for rank in range(1, self.world):
-            if rank not in answers:
+            if not (answers := self._answers(channel, "asked", [rank], patience=pulse.START_SECONDS)):
                 raise CaseError(f"Rank {rank} never reported. Its machine's output says why.")
             theirs = msgspec.json.decode(answers[rank])
             if name := next((name for name in ours if theirs.get(name) != ours[name]), None):
@@ -104,11 +95,11 @@ class Launcher:
         channel.put("job", job)
         with self._workers(job, channel) as workers, ExitStack() as stack:
             stack.callback(channel.put, "stop", True)
-            log = stack.enter_context(Path(workers.stderrs[0]).open("a+", errors="replace"))
+            log = stack.enter_context(workers.first_log.open("a+", errors="replace"))
             log.seek(0)
             started = time.monotonic()
             while True:
-                ended = self._has_ended(workers, channel)
+                ended = workers.have_ended()
                 failure = channel.failure()
                 while report := channel.get(f"report/{reports}"):
                     yield report
@@ -123,7 +114,7 @@ class Launcher:
                     on_progress(progress)
                 if failure:
                     time.sleep(4 * _POLL_SECONDS)  # a killed rank's launcher may not have noticed yet
-                    self._has_ended(workers, channel)
+                    workers.have_ended()
                     failure = channel.failure()
                 elif not ended and (silent := self._silent(range(devices))):
                     failure = Failure("failed", pulse.lost(silent))
@@ -161,18 +152,15 @@ class Launcher:
 
     def _serve(self, job: Job, channel: Channel) -> None:
         with self._workers(job, channel) as workers:
-            while not self._has_ended(workers, channel) and not channel.get("stop"):
+            while not workers.have_ended() and not channel.get("stop"):
                 if channel.get("locate") and not channel.get(f"located/{self.rank}"):
-                    channel.put(f"located/{self.rank}", self._locate(workers)[self.rank])
+                    channel.put(f"located/{self.rank}", workers.locate()[self.rank])
                 time.sleep(4 * _POLL_SECONDS)
 
-    def _locate(self, workers: PContext) -> dict[int, stalls.Whereabouts]:
-        return stalls.find(self._logs, {self.rank + index: process for index, process in workers.pids().items()})
-
-    def _locate_all(self, workers: PContext, channel: Channel, devices: int) -> dict[int, stalls.Whereabouts]:
+    def _locate_all(self, workers: Workers, channel: Channel, devices: int) -> dict[int, stalls.Whereabouts]:
         channel.put("locate", True)
-        found = self._locate(workers)
-        others = self._answers(channel, "located", set(range(devices)) - set(found), patience=_GRACE_SECONDS)
+        found = workers.locate()
+        others = self._answers(channel, "located", set(range(devices)) - set(found), patience=processes.GRACE_SECONDS)
         return found | {rank: msgspec.json.decode(answer, type=stalls.Whereabouts) for rank, answer in others.items()}
 
     def _answers(self, channel: Channel, key: str, ranks: Iterable[int], *, patience: float) -> dict[int, bytes]:
@@ -191,78 +179,20 @@ class Launcher:
         """On one machine torchrun itself ends everything when a process dies."""
         return self._pulses.silent(rank for rank in ranks if rank > 0) if self.machines > 1 else []
 
-    @property
-    def _launch(self) -> str:
-        return f"{self._command}-{self._launches}"
-
-    @property
-    def _logs(self) -> Path:
-        return self.scratch / f"logs-{self._launches}"
-
     def _next_channel(self) -> Channel:
         self._launches += 1
-        return Channel(self._store, self._launch)
+        return Channel(self._store, f"{self._command}-{self._launches}")
 
     def _dismiss_followers(self) -> None:
         channel = self._next_channel()
         channel.put("job", None)
         self._answers(channel, "left", range(1, self.world), patience=120)  # the store may end with this process
 
-    @contextmanager
-    def _workers(self, job: Job, channel: Channel) -> Iterator[PContext]:
+    def _workers(self, job: Job, channel: Channel) -> AbstractContextManager[Workers]:
         devices = Plan.parse(job.plan).devices
+        seats = [Seat(rank, rank, devices, devices) for rank in range(devices)]
         if self.under_torchrun:
             local_rank = int(os.environ["LOCAL_RANK"])
-            neighbours = min(self.local_world, devices - (self.rank - local_rank))
-            seats = [(self.rank, local_rank)]
-        else:
-            neighbours, seats = devices, [(rank, rank) for rank in range(devices)]
-        environments = {}
-        for index, (rank, local_rank) in enumerate(seats):
-            places = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": devices, "LOCAL_WORLD_SIZE": neighbours}
-            environments[index] = _loopback_only(self.machines) | {name: str(value) for name, value in places.items()}
-        self._logs.mkdir()
-        handlers = {number: signal.getsignal(number) for number in _SIGNALS}
-        workers = start_processes(
-            "diffpace",
-            _enter_worker,
-            args=dict.fromkeys(environments, (self._address, self._launch, self._logs)),
-            envs=environments,
-            logs_specs=DefaultLogsSpecs(log_dir=str(self._logs), redirects=Std.ALL),
-            start_method=forking.start_method(),
-        )
-        try:
-            for number, handler in handlers.items():  # the workers watch their parent, so it may simply end
-                signal.signal(number, handler)
-            yield workers
-        finally:
-            workers.close(timeout=_GRACE_SECONDS)
-
-    def _has_ended(self, workers: PContext, channel: Channel) -> bool:
-        if channel.get(f"ended/{self.rank}"):
-            return True
-        result = workers.wait(timeout=0)
-        for index, death in result.failures.items() if result else ():
-            rank = self.rank + index
-            if death.exitcode < 0:
-                hint = ", most likely for lack of memory" if death.exitcode == -signal.SIGKILL else ""
-                channel.report_death(Failure("failed", f"Rank {rank} was ended by {death.signal_name()}{hint}."))
-            else:
-                log = Path(workers.stderrs[index])
-                details = log.read_text(errors="replace")[-4000:] if log.exists() else ""
-                channel.report_failure(Failure("failed", f"Rank {rank} exited with status {death.exitcode}.", details))
-        if result:
-            channel.put(f"ended/{self.rank}", True)
-        return result is not None
-
-
-def _loopback_only(machines: int) -> dict[str, str]:
-    if machines > 1 or sys.platform != "linux":
-        return {}
-    return {name: os.environ.get(name, "lo") for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
-
-
-def _enter_worker(*args: Any) -> None:
-    from diffpace.runner.worker import work
-
-    work(*args)
+            seats = [Seat(self.rank, local_rank, devices, min(self.local_world, devices - (self.rank - local_rank)))]
+        logs = self.scratch / f"logs-{self._launches}"
+        return processes.started(seats, channel, self._address, logs, loopback_only=self.machines == 1)

@@ -16,8 +16,8 @@ from diffpace.plan import Plan
 from diffpace.runner import adjustments, peers
 from diffpace.runner.calls import deals_images
 from diffpace.runner.machine import DTYPES
+from diffpace.runner.opening import Opened, open_pipeline
 from diffpace.runner.request import Job, Request
-from diffpace.runner.sources import Opened, open_pipeline
 from diffpace.runner.weights import fill
 
 

@@ -22,10 +22,10 @@ from diffpace.results.schema import CachedCall, CacheUse, Case, Traffic
 from diffpace.runner import memory, peers
 from diffpace.runner.calls import call_arguments, check_call, deals_images, default_steps, pictures_of
 from diffpace.runner.loading import load
+from diffpace.runner.opening import Opened
 from diffpace.runner.profiling import profile
 from diffpace.runner.rank import Rank, RunProgress
 from diffpace.runner.request import Job, Profiling, Shape
-from diffpace.runner.sources import Opened
 
 STAGES = ("encode", "denoise", "decode")
 

@@ -1,11 +1,13 @@
 """Noticing a machine that has gone. A cut link closes no socket, so whatever waits on it would wait for long."""
 
 import os
+import socket
 import sys
 import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import timedelta
 
 import torch.distributed as dist
 
@@ -55,6 +57,14 @@ def keep_beating(address: tuple[str, int], rank: int, done: threading.Event) -> 
 
     for job in (beat, watch):
         threading.Thread(target=job, daemon=True).start()
+
+
+def beat_once() -> None:
+    """On a rank that refuses its input, so that the first takes it for gone and not for slow to start."""
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    with suppress(OSError, dist.DistError):
+        socket.create_connection(address, _BEAT_SECONDS).close()  # a store would try again and again
+        dist.TCPStore(*address, timeout=timedelta(seconds=_BEAT_SECONDS)).add(_key(int(os.environ["RANK"])), 1)
 
 
 def lost_the_first(address: tuple[str, int], rank: int) -> str:

@@ -1,58 +1,31 @@
 """Where a model comes from: a preset, a function, the package, a folder or the Hub."""
 
-import difflib
-import json
 import logging
 import re
-import runpy
-import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import diffusers
-import msgspec
-import torch
 import transformers
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 from msgspec.structs import replace
 from safetensors import SafetensorError
-from torch import nn
 
 from diffpace.errors import InputError
 from diffpace.families import all_presets
 from diffpace.paths import at_home
 from diffpace.results.schema import Model
-from diffpace.runner.checkpoints import checkpoint_source, quantization_of
 from diffpace.runner.request import DEFAULT_MODEL
-from diffpace.runner.weights import Source, hollow, random_source, settle
 
 PRESET = "random:"
 _SHIPPED = {DEFAULT_MODEL: Path(__file__).parents[1] / "flux-mini"}
-_FUNCTION = re.compile(r"(.+\.py):(\w+)")
+FUNCTION = re.compile(r"(.+\.py):(\w+)")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
-
-
-@dataclass
-class Opened:
-    pipeline: Any
-    sources: dict[nn.Module, Source] = field(default_factory=dict)
-    """The hollow modules, each with what fills it."""
-    call: Mapping[str, Any] = field(default_factory=dict)
-    prompts: list[str] = field(default_factory=list)
-    """Of the kind that the model was trained on."""
-
-
-class _Settings(msgspec.Struct, forbid_unknown_fields=True):
-    call: dict[str, Any] = {}
-    prompts: list[str] = []
 
 
 def quieten_libraries() -> None:
@@ -67,22 +40,12 @@ def quieten_libraries() -> None:
 
 
 def check_function(model: Model) -> None:
-    if (function := _FUNCTION.fullmatch(model.name)) and not Path(function[1]).is_file():
+    if (function := FUNCTION.fullmatch(model.name)) and not Path(function[1]).is_file():
         raise InputError(f"There is no file {function[1]}.")
 
 
 def is_function(model: Model) -> bool:
-    return _FUNCTION.fullmatch(model.name) is not None
-
-
-def open_pipeline(model: Model, dtype: torch.dtype, keep_hollow: Callable[[str, nn.Module], bool] | None) -> Opened:
-    """`keep_hollow` picks the components of a checkpoint to fill later. With None no weight is fetched or read."""
-    if model.name.startswith(PRESET):
-        return _open_preset(model.name.removeprefix(PRESET), dtype)
-    if function := _FUNCTION.fullmatch(model.name):
-        return Opened(_call_function(Path(function[1]), function[2], dtype))
-    with explained(model.name):
-        return _open_folder(locate(model, weights=keep_hollow is not None), model.variant, dtype, keep_hollow)
+    return FUNCTION.fullmatch(model.name) is not None
 
 
 def is_on_hub(model: Model) -> bool:
@@ -162,115 +125,3 @@ def _http_status(error: BaseException | None) -> str:
             return f"HTTP {response.status_code}"
         error = error.__cause__
     return "no connection"
-
-
-def _open_preset(name: str, dtype: torch.dtype) -> Opened:
-    presets = all_presets()
-    if name not in presets:
-        nearest = difflib.get_close_matches(name, presets, n=1)
-        hint = f"Did you mean {PRESET}{nearest[0]}?" if nearest else f"The presets are {', '.join(presets)}."
-        raise InputError(f"There is no preset {PRESET}{name}. {hint}")
-    with hollow(dtype):
-        opened = Opened(presets[name].build(), call=presets[name].call)
-    for component, module in opened.pipeline.components.items():
-        if isinstance(module, nn.Module):
-            settle(module, dtype)
-            opened.sources[module] = random_source(module, component)
-    return opened
-
-
-def _call_function(file: Path, name: str, dtype: torch.dtype) -> Any:
-    sys.path.insert(0, str(file.resolve().parent))  # as when Python runs the file
-    function = runpy.run_path(str(file), run_name=file.stem).get(name)
-    if not callable(function):
-        raise InputError(f"{file} has no function {name}.")
-    torch.manual_seed(0)  # a function that draws its weights must draw the same ones in every process
-    pipeline = function()
-    if not isinstance(pipeline, diffusers.DiffusionPipeline):
-        raise InputError(f"{file}:{name} returned a {type(pipeline).__name__}. It must return a diffusers pipeline.")
-    for module in pipeline.components.values():
-        if isinstance(module, nn.Module):
-            module.eval()
-            if getattr(module, "dtype", None) != dtype:  # otherwise it may keep some layers in fp32 on purpose
-                module.to(dtype)
-    return pipeline
-
-
-def _open_folder(
-    folder: Path, variant: str | None, dtype: torch.dtype, keep_hollow: Callable[[str, nn.Module], bool] | None
-) -> Opened:
-    given: dict[str, nn.Module] = {}
-    sources: dict[nn.Module, Source] = {}
-    for name, entry in _read_index(folder / "model_index.json").items():
-        home = folder / name if (folder / name).is_dir() else folder  # the oldest checkpoints have no subfolders
-        cls = _model_class(entry)
-        if cls is None:
-            continue
-        module = build_hollow(cls, home, dtype)
-        if keep_hollow is None:
-            given[name] = module
-            continue
-        # diffusers reads nf4 only on a GPU, and into layers that cannot be divided. Other formats are left to it.
-        stored_as = quantization_of(module)
-        is_ours = stored_as == "nf4" or (stored_as is None and keep_hollow(name, module))
-        if is_ours and (source := checkpoint_source(module, home, variant)):
-            given[name], sources[module] = module, source
-    options = {"dtype": dtype, "variant": variant if keep_hollow else None, "use_safetensors": True}
-    pipeline, settings = diffusers.DiffusionPipeline.from_pretrained(folder, **options, **given), _read_settings(folder)
-    return Opened(pipeline, sources, settings.call, settings.prompts)
-
-
-def _read_settings(folder: Path) -> _Settings:
-    """A model that does not suit its pipeline's defaults, as flux-mini does not, may bring its own."""
-    file = folder / "diffpace.json"
-    if not file.is_file():
-        return _Settings()
-    try:
-        return msgspec.convert(json.loads(file.read_bytes()), _Settings)
-    except (ValueError, msgspec.ValidationError) as error:
-        raise InputError(f'{file} must be JSON such as {{"call": {{"height": 64}}}}: {error}.') from error
-
-
-def _read_index(file: Path) -> dict[str, Any]:
-    try:
-        index = json.loads(file.read_text(encoding="utf-8"))
-    except ValueError as error:
-        raise InputError(f"{file} is not plain JSON in UTF-8 ({error}). Mend it, or fetch the model again.") from error
-    name = index.get("_class_name") if isinstance(index, dict) else None
-    if not isinstance(name, str) or not hasattr(diffusers, name):
-        raise InputError(
-            f"{file} names the pipeline class {name!r}, which diffusers {diffusers.__version__} does not have. "
-            "Load it in a function of your own, and give file.py:function."
-        )
-    for part, entry in index.items():
-        if isinstance(entry, list) and entry and (file.parent / part / f"{entry[0]}.py").is_file():
-            raise InputError(
-                f"The {part} of {file.parent} comes with code of its own, which diffpace never runs. "
-                "If you trust it, load it in a function of your own, and give file.py:function."
-            )
-    return index
-
-
-def build_hollow(cls: Any, folder: Path, dtype: torch.dtype) -> nn.Module:
-    with hollow(dtype):
-        if issubclass(cls, diffusers.ModelMixin):
-            module = cls.from_config(cls.load_config(folder))
-        else:
-            module = cls(cls.config_class.from_pretrained(folder))
-    settle(module, dtype)
-    return module
-
-
-def _model_class(entry: Any) -> type | None:
-    """The class that an entry of model_index.json names, if it is a model with weights."""
-    if not isinstance(entry, list) or len(entry) != 2 or not all(isinstance(word, str) for word in entry):
-        return None
-    library, name = entry
-    home = (
-        import_module(library)
-        if library in ("diffusers", "transformers")
-        else getattr(diffusers.pipelines, library, None)
-    )
-    cls = getattr(home, name, None)
-    getattr(cls, "from_pretrained", None)  # the stand-in for a class whose package is missing raises ImportError here
-    return cls if isinstance(cls, type) and issubclass(cls, nn.Module) else None
