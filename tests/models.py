@@ -161,7 +161,7 @@ def error(ours, stock):
 
 
 def flop_counter():
-    """PyTorch's counter knows neither the CPU's attention kernel, nor the in-place product, nor oneDNN's."""
+    """PyTorch's counter knows neither the CPU's attention kernel nor the in-place product."""
 
     def attention(query, key, *_, **__):
         return 4 * query.numel() * key[2]
@@ -169,10 +169,6 @@ def flop_counter():
     def product(_bias, left, right, **_):
         return 2 * left.numel() * right[1]
 
-    def linear(tokens, weight, *_, **__):
-        return 2 * tokens.numel() * weight[0]
-
     aten = torch.ops.aten
     mapping = {aten._scaled_dot_product_flash_attention_for_cpu: attention, aten.addmm_: product}
-    mapping[torch.ops.mkldnn._linear_pointwise] = linear
     return FlopCounterMode(display=False, custom_mapping=mapping)

@@ -166,9 +166,7 @@ def test_single_blocks_share_one_stream_and_modulation_is_one_product():
         model(**call)
         with Operators() as operators:
             model(**call)
-        counts.append(
-            [operators.steps[0].count(name) for name in ("cat", "mm", "addmm", "addmm_", "_linear_pointwise")]
-        )
+        counts.append([operators.steps[0].count(name) for name in ("cat", "mm", "addmm", "addmm_")])
     more = [after - before for before, after in zip(*counts, strict=True)]
     assert more[0] == 0
     assert sum(more[1:]) == 4 * 4  # q, k and v together, the MLP, and the output in two parts

@@ -107,7 +107,7 @@ def _change_denoiser(runtime: Runtime, model: Denoiser) -> None:
     is_tuned, is_spread = family is not None and plan.tuned, family is not None and spreads_tokens(plan, family)
     if family and is_tuned:
         tuning.tune_blocks(module, family)
-        tuning.fuse_gelu(module)
+        tuning.quicken_gelu(module)
         tuning.keep_constants(model, runtime.parallel, shapes_may_change=not plan.compile)
     if (plan.cache or plan.pp * plan.patch > 1) and why_no_chain(model) is None:
         link_blocks(model, lambda: runtime.generation.call)

@@ -1,5 +1,6 @@
 """What `tuned` puts on a model beside its processors: tuned blocks, and modules whose outputs are computed once."""
 
+import math
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
@@ -12,7 +13,6 @@ from diffpace.engine.attention import ParallelAttention
 from diffpace.engine.instances import extend, leaves, override, positional_names
 from diffpace.engine.parts import Denoiser
 from diffpace.families.description import Family
-from diffpace.families.linear import project_with_gelu
 from diffpace.families.paths import find
 
 _SETTINGS = "diffpace_tuning"
@@ -30,18 +30,27 @@ def _tuned(forward: Callable[..., Any]) -> Callable[[Any], dict[str, Any]]:
     return lambda cls: {"forward": forward, "stock_forward": cls.forward}
 
 
-def fuse_gelu(model: nn.Module) -> None:
+def quicken_gelu(model: nn.Module) -> None:
+    """On a CPU, PyTorch's tanh GELU takes twice as long as the same function with a sigmoid, compiled or not."""
     for module in model.modules():
-        if type(module) is GELU and module.approximate == "tanh":
-            extend(module, _fusing_gelu)
+        if type(module) in (nn.GELU, GELU) and module.approximate == "tanh":
+            extend(module, _with_sigmoid)
 
 
-def _fusing_gelu(cls: Any) -> dict[str, Any]:
-    def forward(module: Any, hidden_states: Tensor) -> Tensor:
-        output = project_with_gelu(module.proj, hidden_states)
-        return cls.forward(module, hidden_states) if output is None else output
+def _with_sigmoid(cls: Any) -> dict[str, Any]:
+    name = "gelu" if cls is GELU else "forward"
 
-    return {"forward": forward}
+    def gelu(module: nn.Module, x: Tensor) -> Tensor:
+        if x.device.type != "cpu" or x.dtype != torch.float32 or x.requires_grad:
+            return getattr(cls, name)(module, x)
+        return gelu_by_sigmoid(x)
+
+    return {name: gelu}
+
+
+def gelu_by_sigmoid(x: Tensor) -> Tensor:
+    slope = 2 * math.sqrt(2 / math.pi)
+    return torch.addcmul(x.new_full((), slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
 
 
 def spread_mlps(model: nn.Module, family: Family, parallel: ParallelAttention) -> None:

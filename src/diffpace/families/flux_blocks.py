@@ -1,14 +1,13 @@
 """FLUX.1's processor and tuned blocks, parts of which FLUX.2 shares."""
 
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from diffpace.families.attention import Processor
-from diffpace.families.linear import project_joined, project_with_gelu
+from diffpace.families.linear import project_joined
 from diffpace.families.parallel import Exchange, Tokens
 from diffpace.private.torch import has_hooks
 
@@ -94,20 +93,13 @@ def single_block(
     normed, gate = adaptive_norm(block.norm, joined, temb)
     mask = broadcastable((joint_attention_kwargs or {}).get("attention_mask"), joined)
     exchange, tokens = processor.begin(STREAMS, mask, covered=True), processor.parallel.spread(normed, STREAMS)
-    mlp = tokens.start(partial(_widened, block))
+    mlp = tokens.start(lambda part: block.act_mlp(block.proj_mlp(part)))
     processor.send_all(attn, tokens, exchange, processor.rotation(image_rotary_emb))
     joined = torch.addcmul(joined, gate[:, None], attend_beside_mlp(block.proj_out, tokens, exchange, mlp.finish()))
     if joined.dtype == torch.float16:
         joined = joined.clip(-65504, 65504)
     text = encoder_hidden_states.shape[1]
     return joined[:, :text], joined[:, text:]
-
-
-def _widened(block: Any, tokens: Tensor) -> Tensor:
-    gelu = block.act_mlp
-    is_stock = type(gelu) is nn.GELU and gelu.approximate == "tanh" and not has_hooks(gelu)
-    output = project_with_gelu(block.proj_mlp, tokens) if is_stock else None
-    return gelu(block.proj_mlp(tokens)) if output is None else output
 
 
 def attend_beside_mlp(layer: Any, tokens: Tokens, exchange: Exchange, mlp: list[Tensor]) -> Tensor:

@@ -1,6 +1,5 @@
 """Products with a part of a linear layer, which let a block put work between the start and the end of an exchange."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffpace.private.torch import has_hooks, linear_and_gelu
+from diffpace.private.torch import has_hooks
 
 
 class LinearShare(nn.Linear):
@@ -30,17 +29,6 @@ def is_plain(layer: Any) -> bool:
         and type(layer.weight) in (nn.Parameter, Tensor)
         and not has_hooks(layer)
     )
-
-
-def project_with_gelu(layer: Any, tokens: Tensor) -> Tensor | None:
-    """The tanh GELU of a layer's output, where there is a faster way than PyTorch's own: on a CPU."""
-    is_suited = tokens.is_cpu and tokens.dtype == torch.float32 and tokens.numel() and is_plain(layer)
-    if not is_suited or not layer.out_features or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-        return None
-    if torch.compiler.is_compiling():  # the compiler takes oneDNN's only with frozen weights, and its tanh is slow
-        x = layer(tokens)
-        return x * torch.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
-    return linear_and_gelu(tokens, layer.weight, layer.bias)
 
 
 def outputs_on_demand(layer: nn.Linear, tokens: Tensor) -> Callable[[slice], Tensor]:

@@ -20,8 +20,6 @@ UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 IN_WRITTEN_ORDER: dict[str, Any] = {"reorder_for_locality": False, "reorder_for_peak_memory": False}
 """Options without which the compiler moves work out from between the start of an exchange and its wait."""
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
-
 
 def is_profiling() -> bool:
     return bool(torch.autograd._profiler_enabled())
@@ -49,11 +47,6 @@ def has_hooks(module: nn.Module) -> bool:
 def allow_compilations(count: int) -> AbstractContextManager[Any]:
     """Beyond its limit for one function, which is 8 by default, the compiler silently gives up."""
     return torch._dynamo.config.patch(recompile_limit=count, accumulated_recompile_limit=count)
-
-
-def linear_and_gelu(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """oneDNN's product with the tanh GELU as its last step. None where PyTorch was built without it."""
-    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "gelu", [], "tanh") if _HAS_ONEDNN else None
 
 
 def attention_with_lse(

@@ -17,6 +17,7 @@ from diffusers.models.attention import BasicTransformerBlock
 from msgspec import Struct
 
 from diffpace.engine.collectives import Axis
+from diffpace.engine.tuning import gelu_by_sigmoid
 from diffpace.private.torch import TorchDispatchMode
 from diffpace.runner import memory
 from diffpace.runner.machine import DTYPES
@@ -178,7 +179,7 @@ def _functions(new: Any, *, on_gpu: bool) -> dict[str, Callable[[torch.Tensor], 
     """By the names that a walk gives them."""
     gain, gains = new(64), new(32)
     return {
-        "gelu": partial(F.gelu, approximate="tanh" if on_gpu else "none"),  # on a CPU, oneDNN's, as in a tuned model
+        "gelu": partial(F.gelu, approximate="tanh") if on_gpu else gelu_by_sigmoid,
         "silu": F.silu,
         "tanh": torch.tanh,
         "_softmax": lambda x: x.softmax(-1),

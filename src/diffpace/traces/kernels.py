@@ -21,7 +21,7 @@ _KINDS = [
     (
         "matmul",
         r"gemm|gemv|matmul|^cijk_|^nvjet|^triton_tem_|splitkreduce|^dot(?:\b|_)|::(?:add|b|badd|_scaled_|_int_)?b?mm$"
-        r"|::linear$|::_linear_pointwise$",
+        r"|::linear$",
     ),
     ("softmax", r"softmax"),
     ("copy", r"copy|memcpy|transdata|(?<!aten::)transpose|tensormove|::(?:cat|clone|contiguous)$"),
