@@ -19,6 +19,7 @@ from diffpace.engine.kernels import check_kernel
 
 ROOT = Path(__file__).parents[1]
 CACHE = "cache=dbcache,cache.fn=1,cache.warmup=1"
+"""The default of eight first blocks would leave a small model none to skip."""
 SMALL = ["--blocks", "2", "--steps", "3"]
 """Every check runs at the model's real width and size, but with few blocks and steps."""
 
@@ -40,7 +41,7 @@ def checks(devices):
         if is_present(name)
     ]
     formats = ["fp8", "int8"] * bool(find_spec("torchao")) + ["nf4"] * bool(find_spec("bitsandbytes"))
-    found = {"cache=dbcache": (f"{CACHE},cache.threshold=0", "stock")}
+    found = {CACHE: (f"{CACHE},cache.threshold=0", "stock")}
     found |= {f"quant={name}": (f"quant={name}", f"quant={name},tuned=off") for name in formats}
     if devices > 1:
         axes = [f"{axis}={devices}" for axis in ("ulysses", "ring", "tp")]
@@ -48,7 +49,7 @@ def checks(devices):
         exact += [f"ulysses={devices},fsdp={devices}"]
         if devices > 2 and devices % 2 == 0:
             exact += [f"ulysses={devices // 2},{axis}=2" for axis in ("ring", "tp", "cfg")]
-        found[f"{axes[0]},cache=dbcache"] = (f"{axes[0]},{CACHE},cache.threshold=1", f"{CACHE},cache.threshold=1")
+        found[f"{axes[0]},{CACHE}"] = (f"{axes[0]},{CACHE},cache.threshold=1", f"{CACHE},cache.threshold=1")
         found |= {f"{axes[2]},quant={name}": (f"{axes[2]},quant={name}", f"quant={name}") for name in formats[-1:]}
         found[f"patch={devices}"] = (f"patch={devices}", "stock")  # three steps are all warm-up
         found[f"pp={devices}"] = (f"pp={min(devices, 2)},pp.warmup=3", "stock")
