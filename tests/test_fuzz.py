@@ -130,6 +130,14 @@ def test_results_and_imports(saved_as, text):
         comparison.compare(result, result, 0.05)
 
 
+@pytest.mark.parametrize(("key", "value"), [("speedup", float("nan")), ("speedup", float("inf")), ("devices", 0)])
+def test_an_impossible_figure_in_a_result_is_refused(saved_as, key, value):
+    document = json.loads(RESULT.read_text())
+    document["cases"][0][key] = value
+    with pytest.raises(InputError, match="is damaged"):
+        open_result(saved_as("stored.json", json.dumps(document)))
+
+
 TRACE = json.dumps(
     {
         "distributedInfo": {"rank": 0, "world_size": 1},
@@ -155,6 +163,21 @@ TRACE = json.dumps(
 def test_traces(saved_as, text):
     with contextlib.suppress(InputError):
         assert diffpace.analyze(saved_as("trace.json", text))
+
+
+def test_an_absurd_size_in_a_mark_is_refused(saved_as):
+    with pytest.raises(InputError, match="has a mark"):
+        diffpace.analyze(saved_as("trace.json", TRACE.replace("bytes=8", f"bytes={10**400}")))
+
+
+@pytest.mark.parametrize("absurd", [{"In msg nelems": 10**400}, {"Process Group Ranks": f"[0, {'9' * 5000}]"}])
+def test_an_absurd_count_on_a_kernel_is_unknown(saved_as, absurd):
+    document = json.loads(TRACE)
+    del document["traceEvents"][1]
+    document["traceEvents"][-1]["args"] |= {"Process Group Ranks": "[0, 1]"} | absurd
+    analysis = diffpace.analyze(saved_as("trace.json", json.dumps(document)))
+    assert [(each.calls, each.total_us) for each in analysis.dimensions.values()] == [(1, 8)]
+    assert not analysis.matrix
 
 
 @fuzz

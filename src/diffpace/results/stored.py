@@ -1,6 +1,7 @@
 """Opening what is on disk: a bench, a tune, an analysis, or another tool's file."""
 
 import hashlib
+import json
 import shlex
 from pathlib import Path
 from statistics import median
@@ -73,6 +74,10 @@ def convert(document: dict[str, Any], kind: type[Any], file: Path) -> Any:
     if isinstance(version := document.get("format"), int) and version > FORMAT:
         raise InputError(f"{file} has format {version}, and this diffpace reads up to {FORMAT}. Upgrade diffpace.")
     try:
+        json.dumps(document, allow_nan=False)
+    except ValueError:
+        raise InputError(f"{file} is damaged: it holds NaN or an infinity, for which diffpace writes null.") from None
+    try:
         return msgspec.convert(document, kind)
     except msgspec.ValidationError as error:
         raise InputError(f"{file} is damaged: {error}.") from None
@@ -82,6 +87,8 @@ def _checked(result: Result, file: Path) -> Result:
     for case in result.cases:
         if case.seconds:
             case.median_seconds = median(case.seconds)
+        if min(case.devices, case.batch) < 1:
+            raise InputError(f"{file} is damaged: {case.plan} has {case.devices} devices and a batch of {case.batch}.")
         if not 0 < case.rounds <= max(len(case.seconds), 1):
             raise InputError(f"{file} is damaged: {case.plan} has {len(case.seconds)} times for {case.rounds} rounds.")
         if not all(1e-9 < time < 1e9 for time in case.seconds) or (case.status == "ok" and not case.seconds):

@@ -192,10 +192,9 @@ def _read_links(trace: Trace, matrix: _Operations) -> None:
     for name, group, links in _operations(matrix):
         if name.endswith("-total") or name.startswith("hcom_"):  # the others are samples
             for key, link in links.items():
-                if (ends := re.fullmatch(r"(\d+)-(\d+)", key)) and isinstance(
-                    link.get("Transit Size(MB)"), int | float
-                ):
-                    sent[group][int(ends[1]), int(ends[2])] += round(link["Transit Size(MB)"] * 1e6)
+                ends = re.fullmatch(r"(\d{1,9})-(\d{1,9})", key)
+                if ends and isinstance(size := link.get("Transit Size(MB)"), int | float) and 0 <= size < 2**63:
+                    sent[group][int(ends[1]), int(ends[2])] += round(size * 1e6)
     trace.links = {}
     members = {group.name: group.members for group in trace.groups}
     for group, sizes in sent.items():

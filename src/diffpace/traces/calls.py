@@ -11,6 +11,9 @@ from diffpace.traces.table import Call, Trace
 
 COLLECTIVE_MARK, WAIT_MARK = f"{PREFIX}collective ", f"{PREFIX}wait "
 
+_COUNTS = range(2**63)  # what a profiler can count
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+
 # Spelt as ScalarType, as C++ and as HCCL, in lower case and without "c10::" or "unsigned".
 _ELEMENT_BYTES = {
     name: size
@@ -31,9 +34,9 @@ def apply_mark(call: Call, trace: Trace, name: str) -> None:
     fields = mark.fields if mark else {}
     try:
         call.op, call.axis = fields["op"], fields["axis"]
-        call.bytes, call.sequence = int(fields["bytes"]), int(fields["seq"])
-        call.members = tuple(map(int, fields["ranks"].split(",")))
-        call.peer = int(fields["peer"]) if "peer" in fields else None
+        call.bytes, call.sequence = _integer(fields["bytes"]), _integer(fields["seq"])
+        call.members = tuple(map(_integer, fields["ranks"].split(",")))
+        call.peer = _integer(fields["peer"]) if "peer" in fields else None
     except (KeyError, ValueError):
         raise InputError(f"{trace.file} has a mark that this version of diffpace does not write: {name!r}.") from None
     call.group, call.size = call.axis, len(call.members)
@@ -73,8 +76,8 @@ def apply_operator(call: Call, name: str, arguments: dict[str, Any]) -> None:
     if name == "c10d::alltoall_base_" and len(values) > 4:
         call.splits = _integers(values[4])
         call.size = len(call.splits or ()) or len(_integers(values[3]) or ()) or None
-    elif name in ("c10d::send", "c10d::recv_") and len(values) > 2 and str(values[2]).isdecimal():
-        call.peer = int(values[2])
+    elif name in ("c10d::send", "c10d::recv_") and len(values) > 2 and (peer := _integers(f"[{values[2]}]")):
+        call.peer = peer[0]
     elif re.search("_base_$|_tensor_coalesced_$", name) and len(shapes := _shapes(arguments)) > 1:
         smaller, larger = sorted(_elements(shape) or 0 for shape in shapes[:2])
         if call.op in ("all_gather", "reduce_scatter") and smaller:
@@ -95,7 +98,7 @@ def _elements(shape: Any) -> int | None:
     if not isinstance(shape, list):
         return None
     if all(isinstance(size, int) for size in shape):
-        return math.prod(shape)
+        return count if (count := math.prod(shape)) in _COUNTS else None
     parts = [_elements(part) for part in shape]
     return None if None in parts else sum(filter(None, parts))
 
@@ -103,11 +106,17 @@ def _elements(shape: Any) -> int | None:
 def _bytes(elements: Any, dtype: Any) -> int | None:
     name = str(dtype).lower().removeprefix("c10::").removeprefix("unsigned ")
     size = 1 if name.startswith("float8") else _ELEMENT_BYTES.get(name)
-    return elements * size if size and isinstance(elements, int) and elements >= 0 else None
+    return elements * size if size and isinstance(elements, int) and elements in _COUNTS else None
+
+
+def _integer(text: str) -> int:
+    if not _INTEGER.fullmatch(text):
+        raise ValueError(text)
+    return int(text)
 
 
 def _integers(listed: Any) -> list[int] | None:
     """The profiler writes a list as a string, and cuts a long one with dots."""
-    if not re.fullmatch(r"\[[\d, ]*\]", str(listed)):
+    if not re.fullmatch(r"\[[, ]*(?:\d{1,18}\b[, ]*)*\]", str(listed)):
         return None
     return [int(number) for number in re.findall(r"\d+", str(listed))]

@@ -22,7 +22,7 @@ _EMBEDDING = r"aten::embedding(?:_bag)?$"
 _LOSS = r"(?i).*(?:cross_?entropy|_loss|loss_|log_softmax|kl_div)"
 _CERTAIN_UPDATE = r"aten::(?:_foreach_(?:add|lerp|addc)|_fused_(?:adam|sgd|adagrad)|addcdiv_)"
 _UPDATE = rf"{_CERTAIN_UPDATE}|aten::(?:_foreach_|add_|mul_|lerp_|addcmul_)"
-_ACTION = r"PP:(\d+)F(\d+)$"  # how torch.distributed.pipelining marks a forward pass of some schedules
+_ACTION = r"PP:(\d{1,9})F(\d{1,9})$"  # how torch.distributed.pipelining marks a forward pass of some schedules
 
 Range = tuple[int, int]
 

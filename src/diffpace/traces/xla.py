@@ -11,7 +11,7 @@ from diffpace.traces.intervals import Ints
 from diffpace.traces.kernels import is_communication, op_of
 from diffpace.traces.table import Kind, Trace, enclosing
 
-_PLANE = re.compile(r"/device:(GPU|TPU):(\d+)")
+_PLANE = re.compile(r"/device:(GPU|TPU):(\d{1,9})\b")
 _COLLECTIVE = (
     r"all[-_](?:reduce|gather|to[-_]all)|reduce[-_]scatter|collective[-_](?:permute|broadcast)|p(?:sum|max|min|permute)"
 )
@@ -69,7 +69,7 @@ def _devices(file: ChromeFile) -> tuple[Literal["gpu", "tpu", "cpu"], Ints, np.n
     ordinal, steps = np.full(len(trace.events), -1), np.zeros(len(trace.events), bool)
     for row, arguments in trace.details.items():
         steps[row] = "step_num" in arguments
-        if "hlo_op" in arguments and str(arguments.get("device_ordinal", 0)).isdecimal():
+        if "hlo_op" in arguments and re.fullmatch(r"\d{1,9}", str(arguments.get("device_ordinal", 0))):
             ordinal[row] = int(arguments.get("device_ordinal", 0))
     return "cpu", ordinal, steps
 
