@@ -7,6 +7,8 @@ import pytest
 from diffpace.errors import InputError
 from diffpace.marks import format_mark
 from diffpace.traces import analyze
+from diffpace.traces.calls import apply_operator
+from diffpace.traces.table import Call
 from tests.traces.events import NCCL, annotation, kernel, launched, metadata, op, warned, write, write_ranks
 
 
@@ -211,3 +213,10 @@ def test_gloo_calls_that_could_be_on_several_groups_are_not_matched(tmp_path):
     analysis = analyze(write_ranks(tmp_path, ranks, distributedInfo=groups))
     assert (list(analysis.dimensions), analysis.ranks[0].wait_us) == (["unknown"], None)
     assert warned(analysis, "which of the job's groups")
+
+
+@pytest.mark.parametrize(("written", "peer"), [("3", 3), (3, 3), ("", None), ("1, 2", None), ("9" * 19, None)])
+def test_a_peer_is_one_number_or_unknown(written, peer):
+    call = Call("send", 0, 0, 0)
+    apply_operator(call, "c10d::send", {"Concrete Inputs": ["", "", written]})
+    assert call.peer == peer

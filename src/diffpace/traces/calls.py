@@ -12,7 +12,7 @@ from diffpace.traces.table import Call, Trace
 COLLECTIVE_MARK, WAIT_MARK = f"{PREFIX}collective ", f"{PREFIX}wait "
 
 _COUNTS = range(2**63)  # what a profiler can count
-_INTEGER = re.compile(r"-?[0-9]{1,18}")
+_DIGITS = "[0-9]{1,18}"  # of such a count, as text
 
 # Spelt as ScalarType, as C++ and as HCCL, in lower case and without "c10::" or "unsigned".
 _ELEMENT_BYTES = {
@@ -76,8 +76,8 @@ def apply_operator(call: Call, name: str, arguments: dict[str, Any]) -> None:
     if name == "c10d::alltoall_base_" and len(values) > 4:
         call.splits = _integers(values[4])
         call.size = len(call.splits or ()) or len(_integers(values[3]) or ()) or None
-    elif name in ("c10d::send", "c10d::recv_") and len(values) > 2 and (peer := _integers(f"[{values[2]}]")):
-        call.peer = peer[0]
+    elif name in ("c10d::send", "c10d::recv_") and len(values) > 2 and re.fullmatch(_DIGITS, str(values[2])):
+        call.peer = int(values[2])
     elif re.search("_base_$|_tensor_coalesced_$", name) and len(shapes := _shapes(arguments)) > 1:
         smaller, larger = sorted(_elements(shape) or 0 for shape in shapes[:2])
         if call.op in ("all_gather", "reduce_scatter") and smaller:
@@ -110,13 +110,13 @@ def _bytes(elements: Any, dtype: Any) -> int | None:
 
 
 def _integer(text: str) -> int:
-    if not _INTEGER.fullmatch(text):
+    if not re.fullmatch(f"-?{_DIGITS}", text):
         raise ValueError(text)
     return int(text)
 
 
 def _integers(listed: Any) -> list[int] | None:
     """The profiler writes a list as a string, and cuts a long one with dots."""
-    if not re.fullmatch(r"\[[, ]*(?:\d{1,18}\b[, ]*)*\]", str(listed)):
+    if not re.fullmatch(rf"\[[, ]*(?:{_DIGITS}\b[, ]*)*\]", str(listed)):
         return None
     return [int(number) for number in re.findall(r"\d+", str(listed))]
