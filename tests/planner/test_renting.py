@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from diffpace import Plan
+from diffpace import Plan, PlanError
+from diffpace.planner.ranking import Ranking
 from diffpace.planner.space import layouts
 from diffpace.report import estimates
 from diffpace.results.search import Estimate, Estimates, Rental
@@ -64,6 +65,21 @@ def test_the_answer_is_the_cheapest_exact_plan_that_fits_and_meets_the_latency()
     assert estimates.answer(made_up(None)).headline.endswith("--plan slow")
     missed = estimates.answer(made_up(1.5))
     assert missed.bad and missed.headline.startswith("No exact plan is under") and missed.details[0].endswith("lossy")
+    assert len(missed.details) == 1
+    assert estimates.answer(made_up(1.2)).details[1].endswith("measure it first. No lossy plan has room to spare.")
+
+
+def test_a_lossy_variant_that_cannot_be_priced_is_listed_once_with_its_reason():
+    def estimate(plan, **_):
+        if plan.cache == "dbcache":
+            raise PlanError("It has no blocks.")
+        return plan
+
+    ranking = Ranking(SimpleNamespace(scaled_formats=[], estimate=estimate), lambda _: None)
+    for _ in range(2):
+        ranking.add_lossy_variants(Plan())
+    assert [str(plan) for plan in ranking.found] == ["cache=forecast"]
+    assert [(each.plan, each.reason) for each in ranking.dropped] == [("cache=dbcache", "It has no blocks.")]
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ class Ranking:
         cached = [] if plan.cache else [_FORECAST, _DBCACHE, *(each | _FORECAST for each in quantized)]
         for change in (*quantized, *cached):
             for variant in variants(plan, [change]):
-                self.price(variant, explains=False)
+                self.price(variant)
 
     def fastest(self, plans: Iterable[Plan]) -> Plan | None:
         """Of those that fit, and that keep no stale keys."""
@@ -66,7 +66,9 @@ class Ranking:
             try:
                 self.found[plan] = self._estimator.estimate(plan, crops=True, hit_rate=self._hit_rate)
             except PlanError as error:
-                self.dropped += [Dropped(plan=str(plan), reason=" ".join(str(error).split()))] if explains else []
+                dropped = Dropped(plan=str(plan), reason=" ".join(str(error).split()))
+                if explains and dropped not in self.dropped:
+                    self.dropped.append(dropped)
         return self.found.get(plan)
 
     def _make_fit(self, plan: Plan) -> None:

@@ -121,12 +121,13 @@ def answer(found: Estimates) -> Answer:
         "cheapest" if choice.seeks_the_cheapest(found) else "fastest",
         f" under {limit}" if limit else "",
     )
-    details = [f"The {superlative} lossy plan{within}: {_spelt(found, lossy)}"] if lossy else []
+    details = _margin_warning(found, lossy=False)
+    if lossy is not None:
+        details += [
+            f"The {superlative} lossy plan{within}: {_spelt(found, lossy)}",
+            *_margin_warning(found, lossy=True),
+        ]
     if exact is not None:
-        safe = choice.best(found, with_margin=True)
-        if limit and safe is not exact:
-            instead = f"With room to spare: {_spelt(found, safe)}" if safe else "No exact plan has room to spare."
-            details.insert(0, f"Its range reaches past {limit}, so measure it first. {instead}")
         return Answer(f"The {superlative} exact plan{within or ' that fits'}: {_spelt(found, exact)}", details, {})
     if fitting := choice.usable(found, lossy=False):
         return Answer(f"No exact plan is{within}. The fastest: {_spelt(found, fitting[0])}", details, {}, bad=True)
@@ -137,6 +138,16 @@ def answer(found: Estimates) -> Answer:
     return Answer(
         "No plan fits. Try more devices, a smaller size, offload, or quant=fp8,quant.encoder.", [], {}, bad=True
     )
+
+
+def _margin_warning(found: Estimates, *, lossy: bool) -> list[str]:
+    """A line, if the best plan of that kind meets the latency only by a part of its range."""
+    safe = choice.best(found, lossy=lossy, with_margin=True)
+    if found.max_latency is None or safe is choice.best(found, lossy=lossy):
+        return []
+    kind = "lossy" if lossy else "exact"
+    instead = f"With room to spare: {_spelt(found, safe)}" if safe else f"No {kind} plan has room to spare."
+    return [f"Its range reaches past {seconds(found.max_latency)}, so measure it first. {instead}"]
 
 
 def _spelt(found: Estimates, estimate: Estimate) -> str:
