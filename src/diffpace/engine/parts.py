@@ -1,5 +1,6 @@
 """The parts that techniques work on: a pipeline itself, and its denoisers, text encoders and VAE."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -32,6 +33,12 @@ class Part:
     @property
     def has_plan(self) -> bool:
         return INSTALLATION in vars(self.module)
+
+    def tied_weights(self) -> set[str]:
+        """Every name of each weight that has several."""
+        named = dict(self.module.named_parameters(remove_duplicate=False))
+        uses = Counter(map(id, named.values()))
+        return {name for name, weight in named.items() if uses[id(weight)] > 1}
 
 
 class Denoiser(Part):

@@ -1,7 +1,6 @@
 """`quant` and `quant.encoder`: which linear layers of a denoiser or a text encoder are stored in fewer bits."""
 
 import re
-from collections import Counter
 from fnmatch import fnmatchcase
 
 import torch
@@ -117,7 +116,7 @@ def _worth_quantizing(plan: Plan, part: Part) -> dict[str, nn.Linear]:
     model, is_w8a8, skipped = part.module, _is_w8a8(plan, part), _skipped(plan)
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     in_blocks = {layer for blocks in lists for layer in blocks.modules()}
-    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    tied = part.tied_weights()
 
     def gains(path: str, layer: nn.Linear) -> bool:
         if is_w8a8:
@@ -129,7 +128,7 @@ def _worth_quantizing(plan: Plan, part: Part) -> dict[str, nn.Linear]:
         for path, layer in _linear_layers(model).items()
         if gains(path, layer)
         and not isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear)
-        and uses[id(layer.weight)] == 1
+        and f"{path}.weight" not in tied
         and "lora_" not in path
         and not any(_matches(path, pattern) for pattern in skipped)
     }

@@ -1,7 +1,6 @@
 """The technique itself: which blocks are offloaded, which stay, and which is fetched next."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
@@ -74,8 +73,7 @@ class Offload(Technique):
             return
         self._blocks = offloaded_blocks(self.part)
         self._boundaries = self.all_block_boundaries() if isinstance(self.part, Denoiser) else set()
-        uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-        self._tied = {name for name, weight in model.named_parameters(remove_duplicate=False) if uses[id(weight)] > 1}
+        self._tied = self.part.tied_weights()
         paths = {module: path for path, module in model.named_modules()}
         self._paths = [paths.get(block) if block is not None else None for block in self._blocks]
         self.files = SpillFiles()
