@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from diffpace.layers.cache_blocking import cache_blocks
 from diffpace.private.torch import cpu_has_vnni, int_mm, onednn_int8_linear, onednn_prepack, scaled_mm, writes_to
 
 BYTE_TYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
@@ -51,6 +52,13 @@ def _quantized_once(input: Tensor, format: str) -> tuple[Tensor, Tensor]:
 def _quantized(input: Tensor, format: str) -> tuple[Tensor, Tensor]:
     """The codes as [tokens, channels], and their fp32 scales as [tokens, 1]."""
     tokens = input.flatten(0, -2) if input.ndim > 1 else input[None]
+    if len(blocks := cache_blocks(tokens)) == 1:
+        return _quantized_rows(tokens, format)
+    codes, scales = zip(*(_quantized_rows(block, format) for block in blocks), strict=True)
+    return torch.cat(codes), torch.cat(scales)
+
+
+def _quantized_rows(tokens: Tensor, format: str) -> tuple[Tensor, Tensor]:
     for_onednn = format == "int8" and tokens.device.type == "cpu"
     largest = _LARGEST_CPU_CODE if for_onednn else _LARGEST_CODE[format]
     scales = tokens.abs().amax(-1, keepdim=True).float().clamp_(min=1e-20).div_(largest)
