@@ -3,7 +3,7 @@
     python benchmarks/offload.py
 
 The model is FLUX.1 at half its width, with 6 + 14 blocks, in fp32. A run is one step on 1,024 image tokens, on one
-core. Needs Linux, 5 GB of disk for a while, and 10 GB of memory.
+core. Needs Linux, 5 GB of disk for a while, and 12 GB of memory.
 """
 
 import tempfile
@@ -12,7 +12,7 @@ from functools import partial
 import diffusers
 import torch
 from memory import CPU, job, on_fresh_ranks
-from rounds import measure, median_seconds, ratio
+from rounds import STOCK, measure, median_seconds, ratio
 
 from diffpace.jobs.loading import load
 from diffpace.loading import weights
@@ -20,7 +20,9 @@ from diffpace.loading.pipeline import load_pipeline
 from diffpace.results.schema import Model
 from diffpace.workers import memory
 
-ROWS = "single", "offload,offload.resident=0"
+OFFLOADED = "offload,offload.resident=0"
+RESIDENT = STOCK, "single"
+"""`single` holds more than stock: it packs copies of the weights that it fuses, beside the mapped file."""
 
 
 def write_checkpoint(folder):
@@ -50,11 +52,16 @@ def one_step(folder, plan):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         [size] = on_fresh_ranks(1, write_checkpoint, folder)
-        resident, offloaded = measure(partial(one_step, folder), ROWS, rounds=3, warm_up=1).values()
-    (expected, whole), (ours, peak) = resident[-1].output, offloaded[-1].output
-    print(f"A checkpoint of {size / 1e9:.1f} GB; the outputs differ by {abs(ours - expected).max():.1e} at most")
-    print(f"Peak memory: {peak / 1e9:.2f} GB against {whole / 1e9:.2f}, which is {peak / whole:.0%} (target 40%)")
-    print(f"Time: {ratio(offloaded, resident)} of {median_seconds(resident):.1f} s (target 1.15x)")
+        samples = measure(partial(one_step, folder), [*RESIDENT, OFFLOADED], rounds=5, warm_up=1)
+    ours, peak = samples[OFFLOADED][-1].output
+    print(f"A checkpoint of {size / 1e9:.1f} GB. Offloaded, the process peaks at {peak / 1e9:.2f} GB.")
+    for row in RESIDENT:
+        expected, whole = samples[row][-1].output
+        print(f"Against `{row}`, whose output differs by {abs(ours - expected).max():.1e} at most:")
+        print(f"  Peak memory: {peak / whole:.0%} of {whole / 1e9:.2f} GB (target 40%)")
+        print(
+            f"  Time: {ratio(samples[OFFLOADED], samples[row])} of {median_seconds(samples[row]):.1f} s (target 1.15x)"
+        )
 
 
 if __name__ == "__main__":
