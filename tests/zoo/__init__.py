@@ -12,6 +12,8 @@ from tests.zoo.entry import Entry, Sample
 ZOO: dict[str, Entry] = image.ENTRIES | video.ENTRIES | audio.ENTRIES | others.ENTRIES
 
 USES_FLEX_ATTENTION = "AnyFlowFARTransformer3DModel", "Kandinsky6SRTransformer3DModel", "WanAnimate2Transformer3DModel"
+ROUNDS_TO_BF16 = ("Kandinsky5Transformer3DModel",)
+"""Even in fp32, in the rotary embedding. So stock's output for a sample moves by 1e-5 with the size of its batch."""
 
 
 def model_class(name: str) -> type:

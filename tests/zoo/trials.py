@@ -13,6 +13,7 @@ from diffpace.engine.parts import Denoiser
 from diffpace.trees import leaves
 from tests import zoo
 from tests.models import error, flop_counter
+from tests.zoo.entry import BATCH
 
 EXACT = 1e-5
 """The relative error of fp32 rounding."""
@@ -68,9 +69,22 @@ def counted_by_hooks(model, arguments):
         return model(**arguments), sum(flops)
 
 
-def run_trial(build, inputs, plan):
+def sample_by_sample(model):
+    """The model, changed to take each sample of a batch alone."""
+    forward = model.forward
+
+    def alone(arguments, index):
+        batched = {name: each for name, each in arguments.items() if torch.is_tensor(each) and len(each) == BATCH}
+        [output] = tensors_of(forward(**arguments | {name: each[index, None] for name, each in batched.items()}))
+        return output
+
+    model.forward = lambda **arguments: torch.cat([alone(arguments, index) for index in range(BATCH)])
+    return model
+
+
+def run_trial(build, inputs, plan, stock=None):
     """The first call makes the proofs. The others, with other values and padding, rely on them."""
-    stock = build()
+    stock = build() if stock is None else stock
     expected = [stock(**inputs(seed)) for seed in range(2)]
     last, stock_flops = counted(stock, inputs(2))
     with warnings.catch_warnings(record=True) as caught:
@@ -87,7 +101,9 @@ def run_trial(build, inputs, plan):
 
 
 def try_plan(name, plan):
-    return run_trial(lambda: zoo.build(name), lambda seed: zoo.inputs(name, seed), plan)
+    is_batch_dependent = name in zoo.ROUNDS_TO_BF16 and diffpace.Plan.parse(plan).dp > 1
+    stock = sample_by_sample(zoo.build(name)) if is_batch_dependent else None
+    return run_trial(lambda: zoo.build(name), lambda seed: zoo.inputs(name, seed), plan, stock)
 
 
 class Hits(Observer):
