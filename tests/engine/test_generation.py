@@ -142,6 +142,7 @@ SKIP_LAYERS = {"skip_guidance_layers": [1], "skip_layer_guidance_start": 0, "ski
         ("flux", "cfg=2", {"true_cfg_scale": 4.0, "negative_prompt": "dull"}, 1 / 2, ""),
         ("flux", "cfg=2", {}, 1, "cfg=2 gains nothing"),
         ("sd3", "cfg=2", {"guidance_scale": 1.0}, 1, "cfg=2 gains nothing"),
+        ("sd3", "cfg=3", {}, 1, "one batch that 3 does not divide"),
         ("flux", "dp=2", {}, 1, "leaves ranks without work"),
     ],
 )

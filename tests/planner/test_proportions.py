@@ -18,7 +18,9 @@ SHAPES = {
     ),
     "wan2.1-14b": CLIP,
 }
-GUIDED = ("sd3.5-large", "pixart-xl", "qwen-image", "sdxl", "z-image", "wan2.1-14b")
+CALLS_TWICE = ("qwen-image", "wan2.1-14b")
+DOUBLES_THE_BATCH = ("sd3.5-large", "pixart-xl", "sdxl", "z-image")
+"""For guidance. Three ranks do not divide that batch."""
 PLANS = [
     *("cfg=2", "cfg=3", "ulysses=2", "ulysses=4", "ring=2", "tp=2", "cfg=2,ulysses=2", "cfg=2,ring=2,fsdp=4", "pp=2"),
     *("patch=2", "quant=fp8-w8a8", "cache=forecast", "graphs"),
@@ -47,12 +49,13 @@ def test_no_plan_is_absurdly_fast_slow_or_large(preset, plan):
     speedup = one.stage_seconds["denoise"] / many.stage_seconds["denoise"]
     assert 0.6 < speedup < 1.1 * plan.devices * (2 if plan.quant or plan.cache else 1)
     if plan.devices == plan.cfg > 1:
-        assert speedup == pytest.approx(2 if preset in GUIDED else 1, rel=0.12)
+        is_divided = preset in CALLS_TWICE or (preset in DOUBLES_THE_BATCH and plan.cfg == 2)
+        assert speedup == pytest.approx(2 if is_divided else 1, rel=0.12)
     activations = [each.peak_memory_bytes - each.parameter_bytes for each in (one, many)]
     assert many.parameter_bytes <= 1.01 * one.parameter_bytes and activations[1] < 1.5 * activations[0] + 2**31
 
 
-@pytest.mark.parametrize("preset", ["qwen-image", "wan2.1-14b"])
+@pytest.mark.parametrize("preset", CALLS_TWICE)
 def test_cfg_nearly_halves_a_pipeline_that_calls_its_denoiser_twice(preset):
     one, two = (estimator(preset, None, "h100").estimate(plan, crops=True) for plan in (Plan(), Plan(cfg=2)))
     assert 1.8 < one.seconds / two.seconds <= 2.02 and two.peak_memory_bytes < one.peak_memory_bytes

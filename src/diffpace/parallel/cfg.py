@@ -187,5 +187,8 @@ def _rounds(queues: list[list[_Job]]) -> list[dict[int, _Job]]:
 
 
 def _warn_of_no_guidance(axis: Axis) -> None:
-    message = f"cfg={axis.size} gains nothing on steps without a second guidance branch: every rank does the same work."
+    message = (
+        f"cfg={axis.size} gains nothing on steps without a second guidance branch, or whose branches come in one batch "
+        f"that {axis.size} does not divide: every rank does the same work."
+    )
     warnings.warn(message, PlanWarning, stacklevel=1)
