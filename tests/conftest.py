@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 from collections import defaultdict
@@ -28,6 +29,10 @@ def pytest_collection_modifyitems(config, items):
         kept = sample({case.name: case.callspec.params for case in cases}, one_in)
         dropped.update(case for case in cases if case.name not in kept)
     items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would look through the libraries' objects
 
 
 def wants_gpus(config):

@@ -1,5 +1,6 @@
 """Long-lived workers that the parallel tests share, since starting them costs more than most tests."""
 
+import gc
 import multiprocessing
 import os
 import threading
@@ -24,6 +25,7 @@ TIMEOUT = 300
 def serve(rank, size, store_file, gpus, connection):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    gc.freeze()  # each full collection would look through the libraries' objects
     tqdm.set_lock(threading.RLock())  # its own is a named semaphore, which a killed process leaks
     if gpus == "shared":
         os.environ.update(shared_gpu_environment(rank))
