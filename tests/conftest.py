@@ -21,12 +21,12 @@ def pytest_collection_modifyitems(config, items):
         return
     matrices = defaultdict(list)
     for item in items:
-        if item.get_closest_marker("thinned"):
+        if item.get_closest_marker("thinned") and not item.get_closest_marker("slow"):
             matrices[item.function].append(item)
     dropped = {item for item in items if item.get_closest_marker("slow")}
     for cases in matrices.values():
-        one_in = cases[0].get_closest_marker("thinned").args[0]
-        kept = sample({case.name: case.callspec.params for case in cases}, one_in)
+        marker = cases[0].get_closest_marker("thinned")
+        kept = sample({case.name: case.callspec.params for case in cases}, *marker.args, **marker.kwargs)
         dropped.update(case for case in cases if case.name not in kept)
     items[:] = [item for item in items if item not in dropped]
 

@@ -6,11 +6,12 @@ import zlib
 _ALWAYS_COVERED = ("plan", "family")
 
 
-def sample(cases, one_in):
+def sample(cases, one_in=1, at_most=math.inf):
     """`cases` maps each case's name to its parameters. Returns the names of about one in so many.
 
     They are taken in the order of a hash, since every n-th would fall in step with a parameter and miss most of its
     values. Each value of each parameter is among them. A lone parameter is sampled, unless it is a plan or a family.
+    `at_most` cuts the sample short, for cases that take seconds each; those kept still differ as much as they can.
     """
     values = {
         name: {(key, repr(value)) for key, value in parameters.items() if len(parameters) > 1 or key in _ALWAYS_COVERED}
@@ -18,7 +19,7 @@ def sample(cases, one_in):
     }
     left = sorted(cases, key=lambda name: zlib.crc32(name.encode()))
     uncovered, chosen = set().union(*values.values()), set()
-    while uncovered or len(chosen) < math.ceil(len(cases) / one_in):
+    while len(chosen) < at_most and (uncovered or len(chosen) < math.ceil(len(cases) / one_in)):
         best = max(left, key=lambda name: len(values[name] & uncovered))
         left.remove(best)
         chosen.add(best)

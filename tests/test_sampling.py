@@ -18,3 +18,9 @@ def test_seeds_are_sampled_alike_in_any_order():
     cases = {str(seed): {"seed": seed} for seed in range(30)}
     assert len(sample(cases, 3)) == 10
     assert sample(cases, 3) == sample(dict(reversed(cases.items())), 3)
+
+
+def test_a_sample_that_is_cut_short_repeats_no_value():
+    cases = {f"{f}-{p}": {"family": f, "plan": p} for f, p in itertools.product(range(5), range(6))}
+    kept = [cases[name] for name in sample(cases, at_most=3)]
+    assert len(kept) == len({case["family"] for case in kept}) == len({case["plan"] for case in kept}) == 3

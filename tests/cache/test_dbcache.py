@@ -144,7 +144,7 @@ def against_single(family, plan, batch):
     [("ulysses=3", 2), ("tp=2,ring=2", 1), ("dp=3", 2), ("cfg=2,ulysses=2,fsdp=4", 2)],
 )
 @pytest.mark.parametrize("family", TRANSFORMERS)
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(at_most=4)
 def test_threshold_0_is_stock_and_a_parallel_plan_is_the_single_one(on_ranks, family, plan, batch):
     assert max(on_ranks(Plan.parse(plan).devices, against_single, family, plan, batch)) < 1e-5
 

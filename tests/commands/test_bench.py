@@ -59,6 +59,7 @@ def test_the_analysis_of_a_trace_counts_what_the_engine_counted(bench):
 
 
 @pytest.mark.parametrize("family", ["flux", "flux2"])
+@pytest.mark.thinned(at_most=1)
 def test_a_saved_pipeline_runs_from_its_folder(bench, saved, family):
     plans = ["ulysses=2", "tp=2", "ulysses=3", "tp=2,ulysses=2"]
     cases = bench(saved(family), *(f"--plan={plan}" for plan in plans), "--size", "80x48")

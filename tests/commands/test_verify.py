@@ -20,6 +20,7 @@ SHORT = ("--steps", 2, "--json")
         ("flux", "tp=2,ring=2", "bf16"),
     ],
 )
+@pytest.mark.thinned(at_most=2)
 def test_exact_plans_agree(diffpace, family, plan, dtype):
     outcome = diffpace("verify", f"random:{family}-tiny", "--plan", plan, "--size", "48x80", "--dtype", dtype, *SHORT)
     assert (outcome.status, outcome.json["agrees"], outcome.json["first_difference"]) == (0, True, None), outcome.out

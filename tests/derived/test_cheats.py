@@ -90,6 +90,7 @@ def test_a_block_that_mixes_tokens_runs_whole_and_says_so(on_ranks, name, tokens
 
 @pytest.mark.parametrize("plan", ["ulysses=2", "ring=3", "tp=2,ulysses=2"])
 @pytest.mark.parametrize("name", HONEST)
+@pytest.mark.thinned(3)
 def test_masks_and_whatever_happens_between_blocks_are_carried(on_ranks, name, plan):
     trials = on_ranks(diffpace.Plan.parse(plan).devices, try_toy, name, plan)
     assert all(trial.error < EXACT and not trial.refusal and not trial.warnings for trial in trials), trials

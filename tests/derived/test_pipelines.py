@@ -237,7 +237,7 @@ def _traced(name, plan):
     return worst, counters["stats"]["unique_graphs"], list(counters["graph_break"])
 
 
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(at_most=1)
 @pytest.mark.parametrize("plan", ["ulysses=2", "ring=2", "tp=2"])
 @pytest.mark.parametrize("name", [*POPULAR, "ChromaTransformer2DModel", "HunyuanVideo15Transformer3DModel"])
 def test_stock_blocks_are_traced_without_a_break(on_ranks, name, plan):

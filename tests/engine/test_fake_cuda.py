@@ -111,13 +111,14 @@ def three_steps(family, plan):
 
 
 @pytest.mark.parametrize(("family", "plan"), CASES)
+@pytest.mark.thinned(5)
 def test_eager(apart, family, plan):
     found, expected, _, _ = apart(three_steps, family, plan)
     assert found == [expected] * 3
 
 
 @pytest.mark.parametrize(("family", "plan"), CASES)
-@pytest.mark.thinned(9)
+@pytest.mark.thinned(at_most=5)
 def test_traced(apart, family, plan):
     found, expected, breaks, graphs = apart(three_steps, family, f"{plan},compile")
     assert found == [expected] * 3

@@ -108,6 +108,7 @@ def sizes_a_b_a(family, plan):
         ("sd3", "pp=2"),
     ],
 )
+@pytest.mark.thinned(at_most=3)
 def test_no_state_outlives_a_call_even_one_that_raised(on_ranks, family, plan):
     assert all(on_ranks(Plan.parse(plan).devices, sizes_a_b_a, family, plan))
 

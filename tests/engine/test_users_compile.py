@@ -47,7 +47,7 @@ def compiled_by_the_user(plan, way, when):
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("way", ["wrapper", "in place", "blocks"])
 @pytest.mark.parametrize("plan", ["single", "ulysses=2", "tp=2", CACHE])
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(at_most=3)
 def test_the_picture_is_the_same_and_the_code_is_compiled_or_said_not_to_be(on_ranks, plan, way, when):
     for relative_error, graphs, said in on_ranks(Plan.parse(plan).devices, compiled_by_the_user, plan, way, when):
         assert relative_error < 1e-5

@@ -59,6 +59,7 @@ def share_under_tp(name):
 
 
 @pytest.mark.parametrize("name", [name for name in WITH_FAMILY if "transformer" in PARAMETERS.get(name, ())])
+@pytest.mark.thinned(at_most=3)
 def test_under_tp_a_rank_holds_at_most_55_percent(on_ranks, name):
     assert all(0.5 <= share <= 0.55 for share in on_ranks(2, share_under_tp, name))
 

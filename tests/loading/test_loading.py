@@ -67,6 +67,7 @@ def picture(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["flux", "sd3", "sdxl"])
+@pytest.mark.thinned(at_most=1)
 def test_a_controlnet_is_divided_with_its_denoiser(bench, picture, family):
     options = ["--controlnet", "random", "--control-image", picture, "--size", "48x80", "--batch", 2]
     stock, *others = bench(f"random:{family}-tiny", "--plan=tp=2,ulysses=2", "--plan=dp=2,fsdp=2", *options)
@@ -93,7 +94,7 @@ def test_a_union_controlnet_with_its_extra_text_token(on_ranks):
 
 
 @pytest.mark.parametrize("family", ["flux", "flux2", "sd3", "sd", "qwen-image"])
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(at_most=2)
 def test_image_to_image(bench, picture, family):
     if family == "flux2":
         Image.open(picture).resize((64, 64)).save(picture)

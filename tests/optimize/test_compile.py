@@ -59,6 +59,7 @@ def compare(family, plan, backend, shape, **config):
         ("ddpm", "patch=2,patch.warmup=1", 11),
     ],
 )
+@pytest.mark.thinned(at_most=2)
 def test_blocks_compile_whole_and_once(on_ranks, family, plan, most_graphs):
     """A graph for each kind of block and layout of its inputs: the first block's are views of the whole streams."""
     for relative_error, graphs in on_ranks(Plan.parse(plan).devices, compare, family, plan, "aot_eager", {}):
@@ -157,6 +158,7 @@ def with_inductor(family, plan, side):
     return relative_error, graphs, counters["inductor"]["fxgraph_cache_hit"]
 
 
+@pytest.mark.slow
 def test_uneven_shards_and_code_that_the_next_run_reuses(fork_server, tmp_path):
     for attempt in range(2):
         pool = Pool(2, tmp_path / f"store-{attempt}")

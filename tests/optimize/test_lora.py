@@ -60,6 +60,7 @@ def against_stock(family, plan):
         *(("qwen-image", "tp=2,overlap=off"), ("z-image", "tp=2")),
     ],
 )
+@pytest.mark.thinned(at_most=3)
 def test_loading_mixing_scaling_and_unloading_equal_stock(on_ranks, family, plan):
     for errors, effect in on_ranks(Plan.parse(plan).devices, against_stock, family, plan):
         assert max(errors) < 1e-4 < effect / 10

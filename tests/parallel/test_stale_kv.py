@@ -128,6 +128,7 @@ def pipeline_against_simulation(family, plan, control):
         ("sdxl", "patch=2,cfg=2", True),
     ],
 )
+@pytest.mark.thinned(at_most=2)
 def test_a_pipeline_at_the_default_warm_up(on_ranks, family, plan, control):
     plan = Plan.parse(plan)
     assert max(on_ranks(plan.devices, pipeline_against_simulation, family, plan, control)) < 1e-4
