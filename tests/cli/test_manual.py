@@ -27,8 +27,19 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("diffpace ")]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
-def test_the_manuals_commands(diffpace, monkeypatch, page):
+on_each_page = pytest.mark.parametrize("page", [page.relative_to(ROOT).as_posix() for page in PAGES if commands(page)])
+
+
+@on_each_page
+def test_the_manuals_commands_parse(page):
+    for arguments in commands(ROOT / page):
+        command, *_ = app.parse_args(dialects.translate(arguments), exit_on_error=False)
+        assert callable(command)
+
+
+@on_each_page
+@pytest.mark.thinned(3)
+def test_the_manuals_commands_run(diffpace, monkeypatch, page):
     monkeypatch.setattr(calibration, "_TURNS", 1)
     for folder in map(Path, ("traces", "before", "after")):
         folder.mkdir()
@@ -36,13 +47,13 @@ def test_the_manuals_commands(diffpace, monkeypatch, page):
             (folder / f"{rank}.json").write_text(document([kernel("gemm", 0, 9), kernel(NCCL, 9, 5)], rank, 8))
     Path("prompts.csv").write_text("id,prompt\n1,a red circle\n2,a green square\n")
     Image.radial_gradient("L").convert("RGB").resize((32, 32)).save("photo.png")
-    for arguments in commands(page):
-        app.parse_args(dialects.translate(arguments), exit_on_error=False)
+    for arguments in commands(ROOT / page):
         if not NEEDS_MORE.search(" ".join(arguments)):
             outcome = diffpace(*arguments)
             assert outcome.status == 0, (arguments, outcome.err)
 
 
+@pytest.mark.slow
 def test_the_manuals_option_file(diffpace):
     Path("bench.toml").write_text(blocks(ROOT / "docs" / "inputs.md", "toml")[0])
     runs = diffpace("bench", "--config=bench.toml", "--size=16", "--warmup=0", "--json").json
