@@ -14,8 +14,10 @@ from tests import models
 from tests.cache.test_dbcache import CACHE, run
 from tests.models import error
 from tests.pool import Pool
+from tests.rounding import same_rounding
 
 
+@same_rounding()
 def compare(family, plan, backend, shape, **config):
     """Returns the error against the same plan uncompiled, and the graphs that were made."""
     calls = models.trajectory(family, 4, **shape)
@@ -63,7 +65,7 @@ def compare(family, plan, backend, shape, **config):
 def test_blocks_compile_whole_and_once(on_ranks, family, plan, most_graphs):
     """A graph for each kind of block and layout of its inputs: the first block's are views of the whole streams."""
     for relative_error, graphs in on_ranks(Plan.parse(plan).devices, compare, family, plan, "aot_eager", {}):
-        assert relative_error < (1e-3 if "wire" in plan else 1e-5)  # rounding to fp8 turns a last bit into a step
+        assert relative_error < 1e-5
         assert 0 < graphs <= most_graphs
 
 

@@ -11,6 +11,7 @@ import diffpace
 from diffpace import Plan, PlanError, patching
 from tests import models, zoo
 from tests.models import error
+from tests.rounding import same_rounding
 
 
 def lora_for(model, rank=3, seed=0, only="", prefix="transformer"):
@@ -67,6 +68,7 @@ def test_loading_mixing_scaling_and_unloading_equal_stock(on_ranks, family, plan
 
 
 @pytest.mark.parametrize("format", ["int8", "nf4", "int8-w8a8"])
+@same_rounding()
 def test_on_quantized_weights_it_equals_pefts_layers_around_them(format):
     pefts, ours, arguments = models.denoiser("flux"), models.denoiser("flux"), models.inputs("flux")
     lora = lora_for(ours)
