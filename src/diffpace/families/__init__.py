@@ -58,7 +58,7 @@ _BUILT_IN = (
     unet.UNET_CONTROLNET,
     unet.UNCONDITIONAL_UNET,
 )
-TESTED_DIFFUSERS = (0, 43)
+TESTED_DIFFUSERS = (0, 44)
 """The built-in families' processors and fast paths follow the stock code of this release."""
 _families: dict[type, Family] = {family.model: family for family in _BUILT_IN}
 
