@@ -5,7 +5,7 @@ import torch
 import transformers
 from rounds import put_under
 
-from diffpace import families
+from diffpace import techniques
 from diffpace.families.presets import components
 
 WIDTH = {"num_attention_heads": 8, "attention_head_dim": 64}
@@ -54,8 +54,8 @@ def steps_of(build, plan):
 
 
 def derived_steps_of(build, plan):
-    """With the written families switched off, as they are under a newer diffusers than the tested one."""
-    families.TESTED_DIFFUSERS = (0, 0)
+    """With the written families switched off, as one is that fails its proof."""
+    techniques.why_family_fails = lambda *_: "The written families are switched off."
     return steps_of(build, plan)
 
 

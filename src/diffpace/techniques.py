@@ -9,8 +9,9 @@ from diffpace.cache.guidance_reuse import GuidanceReuse
 from diffpace.cache.step_invariant import StepInvariantCache
 from diffpace.engine.block_marks import BlockMarks
 from diffpace.engine.guards import check_no_rival
-from diffpace.engine.parts import Part, Parts
+from diffpace.engine.parts import Denoiser, Part, Parts
 from diffpace.engine.technique import Technique
+from diffpace.errors import PlanError
 from diffpace.optimize.attention_kernel import AttentionKernel
 from diffpace.optimize.compile import Compile
 from diffpace.optimize.compiled_decoder import CompiledDecoder
@@ -27,7 +28,8 @@ from diffpace.parallel.context.ring import RingAttention
 from diffpace.parallel.context.sharding import TokenSharding
 from diffpace.parallel.context.ulysses import Ulysses
 from diffpace.parallel.data import DataParallel
-from diffpace.parallel.derived.choice import as_planned, parts_under
+from diffpace.parallel.derived.choice import as_planned
+from diffpace.parallel.derived.family_proof import why_family_fails
 from diffpace.parallel.derived.technique import DerivedLayouts
 from diffpace.parallel.derived.tensor_parallel import DerivedTensorParallel
 from diffpace.parallel.distrifusion.transformer import DistriFusion
@@ -94,6 +96,22 @@ def techniques_for(plan: Plan, part: Part) -> list[type[Technique]]:
     return [technique for technique in TECHNIQUES if technique in chosen | needed]
 
 
+def parts_under(plan: Plan, parts: Parts) -> Parts:
+    """A denoiser keeps its written family if that covers the plan and is proven. Otherwise its layout is derived."""
+    return choose_layouts(plan, parts)[0]
+
+
+def choose_layouts(plan: Plan, parts: Parts) -> tuple[Parts, list[str]]:
+    """`parts_under`, and for each family that failed its proof, what that costs the user and why."""
+    denoisers, losses = [], []
+    for model in (as_planned(model, plan, parts.pipeline) for model in parts.denoisers):
+        if model.family and not model.has_plan and (loss := why_family_fails(model.family, plan, techniques_for)):
+            model = Denoiser(model.name, model.module, is_derived=True)
+            losses.append(loss)
+        denoisers.append(model)
+    return replace(parts, denoisers=denoisers), losses
+
+
 def changes_weights(plan: Plan, part: Part) -> bool:
     return any(technique.changes_weights for technique in techniques_for(plan, as_planned(part, plan)))
 
@@ -108,7 +126,17 @@ def check_plan(parts: Parts, plan: Plan, *, own_images: bool = False) -> list[st
 
     With `own_images` the caller gives each replica its own images, so `dp` needs nothing of the model.
     """
-    parts = parts_under(plan, parts)
+    parts, losses = choose_layouts(plan, parts)
+    try:
+        remarks = _check_techniques(parts, plan, own_images=own_images)
+    except PlanError as refusal:
+        if losses:
+            raise PlanError(f"{losses[0]} {refusal}") from None
+        raise
+    return list(dict.fromkeys(filter(None, [*losses, *remarks])))
+
+
+def _check_techniques(parts: Parts, plan: Plan, *, own_images: bool) -> list[str | None]:
     for technique in TECHNIQUES:
         if not (own_images and technique is DataParallel):
             technique.check_pipeline(plan, parts)
@@ -120,4 +148,4 @@ def check_plan(parts: Parts, plan: Plan, *, own_images: bool = False) -> list[st
             techniques = techniques_for(plan_for(part, plan, own_images=own_images), part)
             # What the user asked for is checked first, since its refusal says more than that of what it needs.
             remarks += [each.check(plan, part) for each in sorted(techniques, key=lambda each: not each.is_in(plan))]
-    return list(dict.fromkeys(filter(None, remarks)))
+    return remarks

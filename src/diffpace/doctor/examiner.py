@@ -27,7 +27,7 @@ from diffpace.report.words import size
 from diffpace.request import Job, Request
 from diffpace.results.checkup import Item, Status
 from diffpace.results.search import Estimate
-from diffpace.techniques import check_machine, check_plan
+from diffpace.techniques import check_machine, check_plan, choose_layouts
 from diffpace.workers import machine
 from diffpace.workers.channel import Failure
 
@@ -99,6 +99,8 @@ class Examiner:
         item.status, item.summary = "passed", f"{verdict.compared} tensors agree"
         if nearest := verdict.closest_call:
             item.summary += f"; at worst {nearest.relative_error:.1e}, with the limit {nearest.tolerance:.1e}"
+        if self._parts is not None and (losses := choose_layouts(plan, self._parts)[1]):
+            item.summary += f". {' '.join(losses)}"
 
     def _time(self, check: Timing, item: Item) -> None:
         plan, session = Plan.parse(check.plan), self._session

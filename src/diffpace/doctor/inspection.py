@@ -1,4 +1,4 @@
-"""What can be told of a machine without running anything on it: the driver, the packages, and costly settings."""
+"""What can be told of a machine without running anything on it: the driver, packages, settings and fast paths."""
 
 import csv
 import os
@@ -7,10 +7,16 @@ from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
+import diffusers
 import torch
 
+from diffpace.families import all_families
 from diffpace.layers import attention_libraries
+from diffpace.optimize.fast_layers import FAST_LAYERS, why_layer_fails
+from diffpace.parallel.derived.family_proof import why_family_fails
+from diffpace.plan import Plan
 from diffpace.results.checkup import Item, Status
+from diffpace.techniques import techniques_for
 from diffpace.workers import machine
 
 _SWITCHES = {
@@ -45,6 +51,7 @@ def inspect_machine() -> list[Item]:
         _driver(),
         _item("packages", list(_package_problems()), "nothing is missing or broken"),
         _item("settings", list(costly_settings(os.environ)), "no variable is set that is known to cost speed"),
+        _item("fast paths", list(_unproven_fast_paths()), f"all equal the code of diffusers {diffusers.__version__}"),
     ]
 
 
@@ -58,6 +65,12 @@ def costly_settings(variables: Mapping[str, str]) -> Iterator[str]:
 def _item(name: str, problems: list[str], otherwise: str) -> Item:
     status: Status = "warning" if problems else "passed"
     return Item(group="machine", name=name, status=status, summary=" ".join(problems) or otherwise)
+
+
+def _unproven_fast_paths() -> Iterator[str]:
+    """On one device. What only a parallel plan relies on is proven when that plan is verified."""
+    yield from filter(None, (why_family_fails(family, Plan(), techniques_for) for family in all_families()))
+    yield from filter(None, map(why_layer_fails, FAST_LAYERS))
 
 
 def _driver() -> Item:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch import nn
 
 from diffpace.errors import PlanError
-from diffpace.families import family_of, is_trusted
+from diffpace.families import family_of
 from diffpace.families.derive import derive_blocks
 from diffpace.families.description import Blocks, Family
 from diffpace.families.paths import find
@@ -48,7 +48,7 @@ class Denoiser(Part):
         super().__init__(name, module, "denoiser")
         self.written: Family | None = family_of(module)
         """The family of its class. On the derived path it only gives hints."""
-        self.family = self.written if self.written and is_trusted(self.written) and not is_derived else None
+        self.family = None if is_derived else self.written
         """None on the derived path."""
         self.is_controlnet = name.startswith("controlnet")
         self.argument_names = positional_names(type(module).forward)

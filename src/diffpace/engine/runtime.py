@@ -27,7 +27,8 @@ class Runtime:
         self.plan, self.mesh = plan, mesh
         self.call: Call | None = None
         """The denoiser call whose `forward` is running. It is a plain attribute, so that Dynamo can read it."""
-        self._lock = _PROCESS_GROUP_LOCK if plan.devices > 1 else threading.RLock()
+        has_groups = any(axis.group is not None for axis in mesh.axes)
+        self._lock = _PROCESS_GROUP_LOCK if has_groups else threading.RLock()
         self._thread = _PerThread()
 
     def __deepcopy__(self, _memo: object) -> "Runtime":

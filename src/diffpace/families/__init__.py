@@ -1,7 +1,5 @@
 """One description for each model family, and the registry that finds a model's."""
 
-import diffusers
-from packaging.version import Version
 from torch import nn
 
 from diffpace.errors import InputError
@@ -58,8 +56,6 @@ _BUILT_IN = (
     unet.UNET_CONTROLNET,
     unet.UNCONDITIONAL_UNET,
 )
-TESTED_DIFFUSERS = (0, 44)
-"""The built-in families' processors and fast paths follow the stock code of this release."""
 _families: dict[type, Family] = {family.model: family for family in _BUILT_IN}
 
 
@@ -77,16 +73,6 @@ def all_families() -> list[Family]:
 def family_of(model: nn.Module) -> Family | None:
     """The family of the model's class, or of its nearest base class that has one."""
     return next((_families[cls] for cls in type(model).__mro__ if cls in _families), None)
-
-
-def is_trusted(family: Family) -> bool:
-    """Under a newer diffusers the built-in families give way to derived layouts, which run and prove the stock code."""
-    is_built_in = any(family is each for each in _BUILT_IN)
-    return not is_built_in or is_tested_diffusers()
-
-
-def is_tested_diffusers() -> bool:
-    return Version(diffusers.__version__).release[:2] <= TESTED_DIFFUSERS
 
 
 def presets_by_model() -> list[tuple[str, dict[str, Preset]]]:

@@ -1,23 +1,27 @@
 """Stock layers that are recognised in any model, and given a `forward` with fewer kernels."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.activations import GELU
+from diffusers.models.embeddings import get_1d_rotary_pos_embed
 from diffusers.models.normalization import AdaLayerNormZero, AdaLayerNormZeroSingle, RMSNorm
-from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
+from diffusers.models.transformers.transformer_flux import FluxAttention, FluxAttnProcessor
 from torch import Tensor, nn
 
 from diffpace.engine.parts import Denoiser
 from diffpace.engine.technique import Technique
-from diffpace.families import is_tested_diffusers
 from diffpace.families.flux_blocks import FluxProcessor
+from diffpace.families.proofs import check_equal, redrawn, why_unproven
 from diffpace.layers.adaptive_norm import modulated
 from diffpace.layers.gelu import gelu_by_sigmoid, is_faster_by_sigmoid
 from diffpace.parallel.processors import replace_processor
-from diffpace.patching import Decorator, Function
+from diffpace.patching import Decorator, Function, Patches
 from diffpace.plan import Plan
+from diffpace.trees import Arguments
 
 
 class FastLayers(Technique):
@@ -28,26 +32,49 @@ class FastLayers(Technique):
 
     @classmethod
     def applies(cls, plan: Plan, part: Denoiser) -> bool:
-        return plan.fastpath and is_tested_diffusers() and any(map(_faster_forward, part.module.modules()))
+        return plan.fastpath and bool(_recognised(part))
+
+    @classmethod
+    def check(cls, plan: Plan, part: Denoiser) -> str | None:
+        return " ".join(filter(None, map(why_layer_fails, _recognised(part))))
 
     def install(self) -> None:
-        for module in self.part.module.modules():
-            if decorator := _faster_forward(module):
-                self.patches.wrap_forward(module, decorator)
-        for attn in self.part.attention.values() if self.part.written is None else ():
-            if type(attn.processor) is FluxAttnProcessor and not getattr(attn, "fused_projections", False):
-                replace_processor(attn, FluxProcessor(), self.patches)  # for its rotary embedding
+        for stock, modules in _recognised(self.part).items():
+            if why_layer_fails(stock) is None:
+                for module in modules:
+                    FAST_LAYERS[stock].install(module, self.patches)
 
 
-def _faster_forward(module: Any) -> Decorator | None:
-    cls = type(module)
-    if cls in (nn.GELU, GELU) and module.approximate == "tanh":
-        return _projection_with_sigmoid if cls is GELU else _with_sigmoid
-    if cls is RMSNorm and module.weight is not None and module.bias is None:
-        return _rms_norm
-    if cls is AdaLayerNormZeroSingle or (cls is AdaLayerNormZero and module.emb is None):
-        return _adaptive_norm
-    return None
+class _FastLayer(NamedTuple):
+    suits: Callable[[Any], bool]
+    install: Callable[[Any, Patches], object]
+    examples: Callable[[], list[tuple[nn.Module, Arguments]]]
+    """Small layers of the stock class with their arguments, on which it is proven."""
+
+
+def _recognised(model: Denoiser) -> dict[type, list[nn.Module]]:
+    """By class. A written family brings its own processors."""
+    found: dict[type, list[nn.Module]] = {}
+    for module in model.module.modules():
+        fast = FAST_LAYERS.get(cls := type(module))
+        if fast and fast.suits(module) and not (cls is FluxAttention and model.written):
+            found.setdefault(cls, []).append(module)
+    return found
+
+
+def why_layer_fails(stock: type) -> str | None:
+    """A sentence for the user, unless the fast layer computes what the installed stock one does."""
+    reason = why_unproven(f"layer {stock.__module__}.{stock.__name__}", stock, partial(_prove, FAST_LAYERS[stock]))
+    if reason is None:
+        return None
+    return f"The installed {stock.__name__} is not what diffpace's faster one computes: {reason}. It runs as stock."
+
+
+def _prove(fast: _FastLayer) -> None:
+    for layer, arguments in fast.examples():
+        expected = redrawn(layer)(**arguments)
+        fast.install(layer, Patches())
+        check_equal(layer(**arguments), expected)
 
 
 def _with_sigmoid(stock: Function) -> Function:
@@ -83,3 +110,62 @@ def _adaptive_norm(stock: Function) -> Function:
         return modulated(norm.norm, x, shift, scale), *rest
 
     return forward
+
+
+def _wrapping(decorator: Decorator) -> Callable[[Any, Patches], object]:
+    return lambda module, patches: patches.wrap_forward(module, decorator)
+
+
+def _tokens(count: int = 5) -> Tensor:
+    return 2 * torch.randn(2, count, 16)
+
+
+def _flux_attentions() -> list[tuple[nn.Module, Arguments]]:
+    """Those of a double and of a single block."""
+    sizes = {"query_dim": 16, "heads": 2, "dim_head": 8, "bias": True}
+    shared = {
+        "image_rotary_emb": get_1d_rotary_pos_embed(8, 8, use_real=True),
+        "attention_mask": torch.randn(2, 1, 8, 8),
+    }
+    return [
+        (
+            FluxAttention(added_kv_proj_dim=16, **sizes),
+            {"hidden_states": _tokens(), "encoder_hidden_states": _tokens(3), **shared},
+        ),
+        (FluxAttention(pre_only=True, **sizes), {"hidden_states": _tokens(8), **shared}),
+    ]
+
+
+FAST_LAYERS: dict[type, _FastLayer] = {
+    nn.GELU: _FastLayer(
+        lambda layer: layer.approximate == "tanh",
+        _wrapping(_with_sigmoid),
+        lambda: [(nn.GELU("tanh"), {"input": _tokens()})],
+    ),
+    GELU: _FastLayer(
+        lambda layer: layer.approximate == "tanh",
+        _wrapping(_projection_with_sigmoid),
+        lambda: [(GELU(16, 16, "tanh"), {"hidden_states": _tokens()})],
+    ),
+    RMSNorm: _FastLayer(
+        lambda norm: norm.weight is not None and norm.bias is None,
+        _wrapping(_rms_norm),
+        lambda: [(RMSNorm(16, eps=0.1), {"hidden_states": _tokens()})],
+    ),
+    AdaLayerNormZero: _FastLayer(
+        lambda norm: norm.emb is None,
+        _wrapping(_adaptive_norm),
+        lambda: [(AdaLayerNormZero(16), {"x": _tokens(), "emb": torch.randn(2, 16)})],
+    ),
+    AdaLayerNormZeroSingle: _FastLayer(
+        lambda norm: True,
+        _wrapping(_adaptive_norm),
+        lambda: [(AdaLayerNormZeroSingle(16), {"x": _tokens(), "emb": torch.randn(2, 16)})],
+    ),
+    FluxAttention: _FastLayer(  # for its rotary embedding
+        lambda attn: type(attn.processor) is FluxAttnProcessor and not getattr(attn, "fused_projections", False),
+        lambda attn, patches: replace_processor(attn, FluxProcessor(), patches),
+        _flux_attentions,
+    ),
+}
+"""By the stock class that each stands in for."""

@@ -17,8 +17,6 @@ from diffpace.errors import InputError, PlanError
 from diffpace.jobs.call_arguments import call_arguments, check_call, deals_images
 from diffpace.jobs.loading import skeleton
 from diffpace.jobs.measuring import STAGES
-from diffpace.optimize.inductor_graphs import suits_inductor_graphs
-from diffpace.parallel.derived.choice import parts_under
 from diffpace.plan import Plan, ScaledFormat, weight_format
 from diffpace.planner.cost.accuracy import range_around
 from diffpace.planner.cost.memory import rank_memory, sharded
@@ -33,7 +31,7 @@ from diffpace.planner.hardware import Hardware
 from diffpace.request import Request
 from diffpace.results.schema import Traffic
 from diffpace.results.search import Estimate
-from diffpace.techniques import check_plan
+from diffpace.techniques import check_plan, parts_under
 from diffpace.trees import leaves
 from diffpace.workers.memory import parameter_bytes
 
@@ -150,7 +148,7 @@ class Estimator:
         encoders = _streamed(runs.encoders(plan)) if plan.offload else runs.encoders(plan)
         whole = [*runs.between.items(), ("encode", encoders), ("decode", runs.decoder(plan))]
         parts = [part for stage, run in whole for part in _whole(stage, run, timeline)]
-        graphs = self.hardware.kind == "cuda" and bool(plan.graphs or (plan.compile and suits_inductor_graphs(plan)))
+        graphs = self.hardware.kind == "cuda" and plan.graphs
         for (kind, role, phase), times in Counter(zip(runs.kinds, step_roles, step_phases, strict=True)).items():
             counts = stages_of[phase]
             by_stage = [sharded(dict(stage.generations[kind])[role], stage, plan) for stage in counts]

@@ -11,7 +11,6 @@ from diffpace.jobs.call_arguments import call_arguments
 from diffpace.jobs.loading import check_files, skeleton, with_preset
 from diffpace.loading import sources
 from diffpace.parallel.derived.block_layouts import BlockLayout
-from diffpace.parallel.derived.choice import parts_under
 from diffpace.parallel.derived.technique import split_share
 from diffpace.parallel.derived.tensor_parallel import sharded_share
 from diffpace.plan import Plan
@@ -19,6 +18,7 @@ from diffpace.planner.dry_run.script import record_script
 from diffpace.planner.dry_run.stages import DryRuns
 from diffpace.request import Request
 from diffpace.results.catalogue import BlockList, DenoiserLayout, Inspection
+from diffpace.techniques import parts_under
 
 _SPLITS_TOKENS = Plan(ulysses=2)
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 PEFT_STATE = ("peft_config", "_hf_peft_config_loaded", "_prepare_lora_hotswap_kwargs")
 """What a model remembers of its adapters, outside its layers."""
+BACKEND = "_attention_backend"
+"""Where `set_attention_backend` puts its choice on each processor."""
 _WEIGHT_HOOKS = ("diffusers.hooks.group_offloading", "diffusers.hooks.layerwise_casting")
 
 
@@ -22,7 +24,7 @@ class BackendSelectable:
         return self._attention_backend
 
     def inherit_backend(self, processor: object) -> None:
-        self._attention_backend = getattr(processor, "_attention_backend", None)
+        self._attention_backend = getattr(processor, BACKEND, None)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, backend: Any) -> Tensor:
@@ -37,6 +39,18 @@ def chosen_backend(backend: Any) -> str | None:
         if backend == "native":
             return None
     return getattr(backend, "value", backend)
+
+
+def backend_of(processor: object) -> str | None:
+    """The `chosen_backend` of a processor. One that calls PyTorch directly has none."""
+    return chosen_backend(getattr(processor, BACKEND)) if hasattr(processor, BACKEND) else None
+
+
+def use_native_attention(model: Any) -> None:
+    """For this model alone. `set_attention_backend` would also change the default of every other."""
+    for module in model.modules():
+        if hasattr(module, "set_processor"):
+            setattr(module.processor, BACKEND, "native")
 
 
 def has_computing_hook(module: object) -> bool:

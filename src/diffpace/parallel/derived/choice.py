@@ -1,15 +1,10 @@
 """The choice between a model's written family, which is the fast path, and a derived layout."""
 
-from dataclasses import replace
 from typing import Any
 
-from diffpace.engine.parts import Denoiser, Parts
+from diffpace.engine.parts import Denoiser
 from diffpace.plan import Plan
 from diffpace.private.diffusers import swaps_processors
-
-
-def parts_under(plan: Plan, parts: Parts) -> Parts:
-    return replace(parts, denoisers=[as_planned(model, plan, parts.pipeline) for model in parts.denoisers])
 
 
 def as_planned(part: Any, plan: Plan, pipeline: Any = None) -> Any:

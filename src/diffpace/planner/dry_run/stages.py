@@ -22,7 +22,6 @@ from diffpace.optimize.offload.streaming import SLOTS
 from diffpace.optimize.offload.technique import offloaded_blocks
 from diffpace.parallel.cfg import Promise
 from diffpace.parallel.derived.block_layouts import BlockLayout
-from diffpace.parallel.derived.choice import parts_under
 from diffpace.parallel.derived.technique import DerivedLayouts
 from diffpace.parallel.pipefusion import PipeFusion
 from diffpace.parallel.vae import why_not_split
@@ -39,7 +38,7 @@ from diffpace.planner.dry_run.recorder import Recorder
 from diffpace.planner.dry_run.repeats import skip_repeated_calls
 from diffpace.planner.dry_run.script import ComponentCall, Script
 from diffpace.planner.dry_run.step_kinds import for_dry_run
-from diffpace.techniques import techniques_in
+from diffpace.techniques import parts_under, techniques_in
 from diffpace.trees import leaves
 from diffpace.workers.memory import parameter_bytes
 
@@ -108,7 +107,7 @@ class DryRuns:
     def steps(self, plan: Plan, links: Links) -> list[StepRuns]:
         """For each stage of `pp`, its first rank's. The transfers of `fsdp` and `offload` are added later."""
         plan = replace(
-            for_dry_run(plan)[0], encoder=None, vae=None, quant_encoder=None, graphs=None, offload_resident=None
+            for_dry_run(plan)[0], encoder=None, vae=None, quant_encoder=None, graphs=False, offload_resident=None
         )
         plan = replace(plan, fsdp=plan.devices // plan.tp if plan.fsdp > 1 else 1)
         blocks = [self._signatures[model.name] for model in self._parts.denoisers if not model.is_controlnet]
