@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 import diffpace.quiet  # noqa: F401
-from tests.sampling import sample
+from tests.sampling import commit, sample
 
 
 def pytest_addoption(parser):
@@ -16,17 +16,20 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without --all, drops the `slow` tests and keeps a sample of each `thinned` test's cases."""
+    """Without --all, drops the `slow` tests and keeps a sample of each `thinned` test's cases.
+
+    The sample follows from the commit, so every case comes up sooner or later, and a failure can be repeated.
+    """
     if config.getoption("all"):
         return
-    matrices = defaultdict(list)
+    matrices, salt = defaultdict(list), commit()
     for item in items:
         if item.get_closest_marker("thinned") and not item.get_closest_marker("slow"):
             matrices[item.function].append(item)
     dropped = {item for item in items if item.get_closest_marker("slow")}
     for cases in matrices.values():
         marker = cases[0].get_closest_marker("thinned")
-        kept = sample({case.name: case.callspec.params for case in cases}, *marker.args, **marker.kwargs)
+        kept = sample({case.name: case.callspec.params for case in cases}, *marker.args, **marker.kwargs, salt=salt)
         dropped.update(case for case in cases if case.name not in kept)
     items[:] = [item for item in items if item not in dropped]
 

@@ -24,3 +24,10 @@ def test_a_sample_that_is_cut_short_repeats_no_value():
     cases = {f"{f}-{p}": {"family": f, "plan": p} for f, p in itertools.product(range(5), range(6))}
     kept = [cases[name] for name in sample(cases, at_most=3)]
     assert len(kept) == len({case["family"] for case in kept}) == len({case["plan"] for case in kept}) == 3
+
+
+def test_each_commit_has_a_sample_of_its_own():
+    cases = {str(number): {"number": number} for number in range(30)}
+    samples = [sample(cases, at_most=2, one_in=2, salt=f"commit {number}") for number in range(100)]
+    assert set().union(*samples) == set(cases)
+    assert sample(cases, at_most=2, one_in=2, salt="commit 0") == samples[0]

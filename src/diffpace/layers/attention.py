@@ -77,7 +77,8 @@ class Kernels:
             query, key, value = _autocast(query, key, value)
         run = _attention_with_lse_op if torch.compiler.is_compiling() else _attention_with_lse
         out, lse = run(query, key, value, bias, name)
-        return out, lse.transpose(1, 2)
+        # Laid out as the output is, or Inductor gives what is computed from both other strides than Dynamo traced.
+        return out, lse.transpose(1, 2).contiguous()
 
     def _choose(self, query: Tensor, mask: Tensor | None, backend: Any) -> str | None:
         name, head_dim = self._asked, query.shape[-1]
