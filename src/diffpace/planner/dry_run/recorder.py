@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -80,7 +81,7 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with torch.no_grad(), _AsOnADevice(self), self:
+        with torch.no_grad(), _autocast_as_on_a_device(), _AsOnADevice(self), self:
             yield
 
     def take(self) -> list[Event]:
@@ -224,6 +225,16 @@ def _follow_values(
     elif traits.written:
         for output in outputs:
             values.forget(output)
+
+
+def _autocast_as_on_a_device() -> AbstractContextManager[object]:
+    """Models ask for autocast on their input's device, and PyTorch refuses the meta device. No mode is told of that."""
+    stock = torch.autocast.__init__
+
+    def init(context: torch.autocast, device_type: str, *args: Any, **kwargs: Any) -> None:
+        stock(context, "cuda" if device_type == META.type else device_type, *args, **kwargs)
+
+    return mock.patch.object(torch.autocast, "__init__", init)
 
 
 class _AsOnADevice(TorchFunctionMode):
