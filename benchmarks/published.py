@@ -33,7 +33,7 @@ from diffpace.planner.hardware import read_hardware
 from diffpace.request import Request, Shape
 from diffpace.results.schema import Inputs, Model
 
-AS_THEY_RAN = "fastpath=off,overlap=off,graphs=off,encoder=whole,vae=whole"
+AS_THEY_RAN = "fastpath=off,overlap=off,encoder=whole,vae=whole"
 PEAK_GIB = {"ulysses=2,encoder=whole,vae=whole": 33.88, "tp=2,encoder=split,vae=whole": 18.60}
 """Of FLUX.1-dev at 1024x1024, from a pull request of cache-dit."""
 CONSTANTS = {  # a guess from first principles, which holds where no row speaks of it, and the bounds

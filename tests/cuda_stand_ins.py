@@ -1,10 +1,11 @@
 """CUDA graphs and streams, acted out on CPU tensors. They test our use of them, not CUDA: this is no run on a GPU."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
+from diffusers.models import attention_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -24,7 +25,9 @@ class RecordedGraph(TorchDispatchMode):
         self.operators = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert torch.Tag.data_dependent_output not in func.tags, f"{func} reads a value during a capture"
+        is_sized_by_values = torch.Tag.dynamic_output_shape in func.tags and func is not torch.ops.aten.index.Tensor
+        if is_sized_by_values or torch.Tag.data_dependent_output in func.tags:
+            raise RuntimeError("called a synchronizing CUDA operation")
         result = func(*args, **kwargs or {})
         if not func.is_view:
             self.operators.append((func, args, kwargs or {}, result))
@@ -36,6 +39,9 @@ class RecordedGraph(TorchDispatchMode):
             for tensor in tensors(result):
                 if tensor.is_floating_point() and tensor.untyped_storage().data_ptr() not in given:
                     tensor.fill_(torch.nan)
+
+    def reset(self):
+        self.operators = []
 
     def replay(self):
         for func, args, kwargs, recorded in self.operators:
@@ -50,7 +56,8 @@ class RecordedGraph(TorchDispatchMode):
 @contextmanager
 def recorded_graphs():
     @contextmanager
-    def capture(graph, pool, capture_error_mode):
+    def capture(graph, pool, stream, capture_error_mode):
+        graph.pool, graph.stream = pool, stream
         with graph:
             yield
         graph.forget_results()
@@ -60,7 +67,11 @@ def recorded_graphs():
         patch.setattr(cuda_graphs, "is_on_a_gpu", lambda tensor: True)
         patch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
         patch.setattr(torch.cuda, "graph", capture)
-        patch.setattr(torch.cuda, "graph_pool_handle", lambda: (0, 1))
+        patch.setattr(torch.cuda, "graph_pool_handle", object)
+        patch.setattr(torch.cuda, "Stream", lambda device: SimpleNamespace(device=device))
+        patch.setattr(torch.cuda, "device", nullcontext)
+        patch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
+        patch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
         yield
 
 
@@ -107,3 +118,24 @@ def late_streams():
         patch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(wait_event=LateStream.wait_event))
         patch.setattr(host_memory, "unpin_memory", pinned.remove)
         yield pinned
+
+
+@contextmanager
+def stand_in_backend(model, name):
+    """A backend of diffusers that, like FlashAttention's, never calls SDPA. Yields the shapes of its queries."""
+    seen = []
+
+    def attend(query, key, value, attn_mask=None, **_):
+        seen.append(tuple(query.shape))
+        scores = torch.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5
+        if attn_mask is not None:
+            scores = scores.masked_fill(~attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+        return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).nan_to_num(), value)
+
+    backend = attention_dispatch.AttentionBackendName(name)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(attention_dispatch._AttentionBackendRegistry._backends, backend, attend)
+        for module in model.modules():
+            if hasattr(module, "set_processor"):
+                patch.setattr(module.processor, "_attention_backend", backend)
+        yield seen

@@ -41,6 +41,7 @@ _UNCAPTURABLE = {
     **dict.fromkeys(("fsdp", "offload"), "A graph needs its weights to stay in place"),
     **dict.fromkeys(("patch", "pp"), "Their transfers last from one step into the next"),
 }
+WHY_SAGE_IS_UNCAPTURABLE = "SageAttention runs on the default stream, so a replay would leave attention out"
 _FORECAST_KEYS = ("cache.compute", "cache.method")
 
 
@@ -76,8 +77,7 @@ class Plan:
     tuned: bool = _field(switch("fastpath", True, exact=True))
     """The key `fastpath`, under its first name. ``Plan(fastpath=False)`` sets it too."""
     compile: bool = _field(switch("compile", False, exact=True))
-    graphs: bool | None = _field(switch("graphs", None, exact=True))
-    """None leaves compiled blocks without collectives to Inductor's own CUDA graphs."""
+    graphs: bool = _field(switch("graphs", False, exact=True))
     offload: bool = _field(switch("offload", False, exact=True))
     offload_resident: float | None = _field(share("offload.resident", None, exact=True, of="blocks' weights"))
     """None is as much as fits."""
@@ -214,6 +214,8 @@ class Plan:
                 raise PlanError(f"{one} and {other} do not combine. {reason}. Keep one.")
         if self.graphs and (rival := next((key for key in _UNCAPTURABLE if key in given), None)):
             raise PlanError(f"graphs and {rival} do not combine. {_UNCAPTURABLE[rival]}. Keep one.")
+        if self.graphs and self.attention == "sage":
+            raise PlanError(f"graphs and attention=sage do not combine. {WHY_SAGE_IS_UNCAPTURABLE}. Keep one.")
         if self.quant_skip and not (self.quant or self.quant_encoder):
             raise PlanError("quant.skip does nothing alone. Add quant=int8 or another format.")
         if self.quant and self.fsdp > 1:

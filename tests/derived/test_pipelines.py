@@ -1,6 +1,7 @@
 """The derived path on real pipelines: other processors, variants of known models, overrides, and other techniques."""
 
 import dataclasses
+import math
 import warnings
 from unittest import mock
 
@@ -15,7 +16,10 @@ import diffpace
 from diffpace import Plan, families, patching
 from diffpace.engine.installation import runtime_of
 from diffpace.engine.observers import observe
+from diffpace.engine.parts import parts_of
+from diffpace.techniques import check_plan
 from tests import models, zoo
+from tests.cuda_stand_ins import stand_in_backend
 from tests.derived import toys
 from tests.models import error, generate, redrawn
 from tests.zoo.trials import EXACT, Hits, run_trial, try_plan, worst_error
@@ -28,8 +32,8 @@ def noise(*shape, seed=1):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def newer_diffusers():
-    return mock.patch.object(families, "TESTED_DIFFUSERS", (0, 1))
+def failing_proofs():
+    return mock.patch("diffpace.techniques.why_family_fails", lambda *_: "The stock code has changed.")
 
 
 def pag():
@@ -122,8 +126,8 @@ def test_an_ip_adapter(on_ranks, plan):
         assert trial.error < EXACT and trial.work < 0.65, trial
 
 
-def _under_a_newer_diffusers(family, plan):
-    with newer_diffusers():
+def _with_failed_proofs(family, plan):
+    with failing_proofs():
         relative_error, installed, _ = run_pipeline(lambda: models.pipeline(family), plan, steps=2)
     return relative_error, installed.get("transformer") or installed["unet"]
 
@@ -131,8 +135,8 @@ def _under_a_newer_diffusers(family, plan):
 @pytest.mark.thinned(2)
 @pytest.mark.parametrize("plan", ["ulysses=2", "tp=2"])
 @pytest.mark.parametrize("family", [name for name in models.TABLE if name != "ddpm"])
-def test_under_a_newer_diffusers_known_models_take_the_derived_path(on_ranks, family, plan):
-    for relative_error, techniques in on_ranks(2, _under_a_newer_diffusers, family, plan):
+def test_with_failed_proofs_known_models_take_the_derived_path(on_ranks, family, plan):
+    for relative_error, techniques in on_ranks(2, _with_failed_proofs, family, plan):
         assert relative_error < 1e-4 and DERIVED in techniques and "fast blocks" not in techniques
 
 
@@ -145,7 +149,7 @@ def _cache_decisions(family):
 @pytest.mark.parametrize("family", ["flux", "wan", "sd3", "qwen-image"])
 def test_the_derived_cache_gives_the_written_ones_pictures(family):
     written, written_hits = _cache_decisions(family)
-    with newer_diffusers():
+    with failing_proofs():
         derived, derived_hits = _cache_decisions(family)
     assert derived_hits == written_hits and True in derived_hits
     assert error(derived, written) < 1e-4
@@ -269,3 +273,25 @@ def _follow_the_advice(plan):
 def test_a_refusal_advises_a_plan_that_works(on_ranks, plan):
     refusal, advised = on_ranks(2, _follow_the_advice, plan)[0]
     assert "Use ulysses=2." in refusal and advised.error < EXACT and advised.work < 0.55
+
+
+def _with_a_backend_set_in_diffusers(name, plan):
+    stock, model = zoo.build(name), diffpace.apply(zoo.build(name), plan)
+    with stand_in_backend(stock, "flash") as whole:
+        expected = stock(**zoo.inputs(name, 1))
+    with stand_in_backend(model, "flash") as own:
+        model(**zoo.inputs(name, 0))
+        own.clear()
+        relative_error = worst_error(model(**zoo.inputs(name, 1)), expected)
+    return relative_error, sum(map(math.prod, own)) / sum(map(math.prod, whole))
+
+
+@pytest.mark.parametrize("name", ["ChromaTransformer2DModel", "LTXVideoTransformer3DModel"])
+def test_a_backend_that_was_set_in_diffusers_is_divided_and_still_used(on_ranks, name):
+    errors, shares = zip(*on_ranks(2, _with_a_backend_set_in_diffusers, name, "ulysses=2"), strict=True)
+    assert max(errors) < EXACT and sum(shares) == pytest.approx(1)
+
+
+def test_overlap_says_that_it_does_nothing_for_a_derived_tp():
+    [remark] = check_plan(parts_of(zoo.build("ChromaTransformer2DModel")), Plan.parse("tp=2,overlap=always"))
+    assert remark.startswith("overlap has no effect on tp")

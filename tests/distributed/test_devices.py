@@ -1,16 +1,15 @@
-"""Each rank's GPU, what a GPU cannot compile, and when CUDA graphs are replayed. The driver's answers are made up."""
+"""Each rank's GPU, and what a GPU cannot compile. The driver's answers are made up."""
 
 import types
 
-import accelerate
 import pytest
 import torch
 import torch.distributed as dist
 
 import diffpace
-from diffpace import Plan, PlanError, patching
+from diffpace import Plan, PlanError
 from diffpace.distributed.devices import select_gpu
-from diffpace.optimize import compile, inductor_graphs
+from diffpace.optimize import compile
 from diffpace.techniques import check_machine
 from tests import fake_cuda, models
 
@@ -63,39 +62,3 @@ def test_fp8_is_not_compiled_for_an_a100_by_a_torch_that_cannot(monkeypatch, key
     check_machine(Plan.parse(keys))
     fake_cuda.answer_diffpace(monkeypatch, "get_device_capability", (8, 9))
     check_machine(Plan.parse(f"{keys},compile"))
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    """For each call of a compiled block, whether it was the code with CUDA graphs."""
-    calls = []
-
-    def noting(function, options, **_):
-        def run(*args, **kwargs):
-            calls.append(options.get("triton.cudagraphs", False))
-            return function(*args, **kwargs)
-
-        return run
-
-    monkeypatch.setattr(torch, "compile", noting)
-    monkeypatch.setattr(inductor_graphs, "uses_inductor_graphs", lambda plan: True)
-    patching.decorated.cache_clear()
-    yield calls
-    patching.decorated.cache_clear()
-
-
-def test_cuda_graphs_stop_once_the_weights_keep_moving(replays):
-    model, arguments, earlier = diffpace.apply(models.denoiser("pixart"), "compile"), models.inputs("pixart"), []
-    for moves in (False, False, True, False, True, True, False):
-        for weight in model.parameters() if moves else ():
-            earlier.append(weight.data)
-            weight.data = weight.data.clone()
-        model(**arguments)
-    assert replays[::2] == [True] * 5 + [False] * 2
-
-
-def test_no_cuda_graph_is_recorded_under_offloading(replays):
-    model = diffpace.apply(models.denoiser("pixart"), "compile")
-    accelerate.cpu_offload_with_hook(model, "cpu")
-    model(**models.inputs("pixart"))
-    assert replays == [False, False]

@@ -190,16 +190,3 @@ def test_a_model_of_no_family(monkeypatch):
     assert error(diffpace.apply(model, "compile")(sample), expected) < 1e-5
     with pytest.raises(diffpace.PlanError, match="no list of blocks"):
         diffpace.apply(torch.nn.Linear(2, 2), "compile")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("plan", ["single", f"{CACHE},cache.threshold=1,cache.max_run=1", "quant=nf4"])
-@pytest.mark.parametrize("family", ["flux", "pixart", "sdxl"])
-def test_cuda_graphs_replay_rightly(family, plan):
-    if family == "sdxl" and "cache" in plan:
-        pytest.skip("UNets take no cache")
-    calls = [models.cast(call, "cuda") for call in models.trajectory(family, 6)]
-    eager, model = (diffpace.apply(models.denoiser(family).cuda(), keys) for keys in (plan, f"{plan},compile"))
-    counters.clear()
-    assert error(run(model, calls)[0], run(eager, calls)[0]) < 1e-3
-    assert not counters["inductor"]["cudagraph_skips"]

@@ -8,15 +8,17 @@ import torch
 
 import diffpace
 from diffpace import Plan, PlanError, PlanWarning
-from diffpace.engine.installation import runtime_of
+from diffpace.engine.installation import installation_of, runtime_of
 from diffpace.engine.observers import observe
+from diffpace.engine.structure import map_tensors, tensors_in
 from diffpace.jobs.measuring import GraphLog
 from diffpace.optimize import cuda_graphs
 from tests import models, zoo
 from tests.cache.test_dbcache import CACHE, run
-from tests.cuda_stand_ins import recorded_graphs
+from tests.cuda_stand_ins import recorded_graphs, stand_in_backend
 from tests.models import error
 from tests.optimize.test_lora import lora_for
+from tests.zoo.trials import worst_error
 
 HITTING = f"{CACHE},cache.threshold=1,cache.max_run=1"
 
@@ -59,10 +61,79 @@ def test_replays_on_gpus(on_ranks, plan):
         assert relative_error < 1e-3 and use.replays > 0
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "plan"),
+    [
+        *((family, "single") for family in (*models.TRANSFORMERS, "sdxl")),
+        *(("flux", "compile"), ("flux", f"compile,{HITTING}"), ("flux", "quant=fp8-w8a8"), ("flux", "quant=nf4")),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_replays_on_one_gpu(mode, family, plan):
+    with mode():
+        relative_error, _, use = against_uncaptured(family, plan)
+    assert relative_error < 1e-5 and use.replays > 2 * use.captures > 0
+
+
 @pytest.fixture
 def log():
     with recorded_graphs(), observe(log := GraphLog()), torch.no_grad():
         yield log
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """A GPU, or a CPU with the stand-in."""
+    with recorded_graphs() if request.param == "cpu" else nullcontext(), torch.no_grad():
+        yield request.param
+
+
+def graphs_of(model):
+    [technique] = [each for each in installation_of(model).techniques if isinstance(each, cuda_graphs.CudaGraphs)]
+    return [run.graph for runs in technique._by_shapes.values() for run in runs.values()]
+
+
+def worst_of_five_calls(name, device):
+    stock, model = zoo.build(name).to(device), diffpace.apply(zoo.build(name).to(device), "graphs")
+    calls = [map_tensors(lambda tensor: tensor.to(device), zoo.inputs(name, seed)) for seed in range(5)]
+    return model, max(worst_error(model(**call), stock(**call)) for call in calls)
+
+
+def test_the_graphs_of_a_derived_model_share_their_buffers(device):
+    model, relative_error = worst_of_five_calls("CogVideoXTransformer3DModel", device)
+    first, second, _ = graphs_of(model)
+    assert relative_error < 1e-5
+    assert all(a is b for a, b in zip(tensors_in(first._output), tensors_in(second._output), strict=True))
+    assert all(a is b for a, b in zip(first._inputs, second._inputs, strict=True))
+
+
+@pytest.mark.parametrize("name", ["MochiTransformer3DModel", "HiDreamImageTransformer2DModel"])
+def test_blocks_that_read_values_run_uncaptured(device, name):
+    with pytest.warns(PlanWarning, match="without CUDA graphs: a block cannot be captured"):
+        assert worst_of_five_calls(name, device)[1] < 1e-5
+    assert torch.randn(3, device=device).isfinite().all()  # a capture that did not end would break the generator
+
+
+def test_two_denoisers_share_a_pool_and_survive_each_others_recapture(device):
+    (stock, call), (pipe, _) = (models.pipeline("wan2.2-t2v-a14b") for _ in range(2))
+    call |= {"num_frames": 5, "num_inference_steps": 10}
+    stock.to(device), diffpace.apply(pipe.to(device), "graphs")
+    for _ in range(2):
+        assert error(models.generate(pipe, call), models.generate(stock, call)) < 1e-4
+        weight = pipe.transformer.blocks[0].ffn.net[2].weight
+        weight.data = weight.data.clone()
+        torch.cuda.empty_cache()
+    assert len({graph._memory for model in (pipe.transformer, pipe.transformer_2) for graph in graphs_of(model)}) == 1
+
+
+def test_sage_attention_is_never_captured(log):
+    with pytest.raises(PlanError, match="would leave attention out"):
+        Plan.parse("graphs,attention=sage")
+    model = diffpace.apply(models.denoiser("flux"), "graphs")
+    with stand_in_backend(model, "sage"), pytest.warns(PlanWarning, match="would leave attention out"):
+        run(model, models.trajectory("flux", 4))
+    assert log.use().captures == 0
 
 
 @pytest.mark.parametrize(("plan", "graphs"), [("graphs", 1), (f"graphs,{CACHE},cache.bn=1,cache.threshold=0", 3)])
@@ -129,4 +200,4 @@ def test_refusals():
     for rival in ("offload", "pp=2", "patch=2", "dp=2,fsdp=2"):
         with pytest.raises(PlanError, match="do not combine"):
             Plan.parse(f"graphs,{rival}")
-    assert str(Plan.parse("offload,graphs=off")) == "graphs=off,offload"
+    assert Plan.parse("offload,graphs=off") == Plan(offload=True)

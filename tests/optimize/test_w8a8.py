@@ -1,5 +1,7 @@
 """Matmuls in 8 bits. The oracle rounds weights and inputs by hand, and multiplies in fp64."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -112,6 +114,33 @@ def derived(name, plan):
 def test_a_model_of_no_family(on_ranks, plan):
     errors = on_ranks(Plan.parse(plan).devices, derived, "ChromaTransformer2DModel", f"{plan},quant=int8-w8a8")
     assert 1e-4 < min(errors) <= max(errors) < 0.05
+
+
+@torch.no_grad()
+def test_a_tensor_that_a_replay_rewrites_is_quantized_anew():
+    """A CUDA graph hands back the same tensor with new values, and no write is counted."""
+    model, arguments = diffpace.apply(models.denoiser("flux"), "quant=int8-w8a8"), models.inputs("flux")
+    layer, tokens = model.transformer_blocks[0].attn.to_q, torch.randn(2, 5, 32)
+    for _ in range(5):
+        model(**arguments)
+        tokens.data.copy_(torch.randn(2, 5, 32))
+        assert torch.equal(layer(tokens), layer(tokens.clone()))
+
+
+def test_the_layers_of_one_block_share_their_inputs_codes(monkeypatch):
+    calls, quantize = [], scaled_matmul._quantized
+    monkeypatch.setattr(scaled_matmul, "_quantized", lambda *given: calls.append(1) or quantize(*given))
+    diffpace.apply(models.denoiser("flux"), "quant=int8-w8a8,fastpath=off")(**models.inputs("flux"))
+    assert len(calls) == 2 * 8 + 2 * 2
+
+
+@pytest.mark.parametrize(
+    ("capability", "is_mended", "by_row"), [((8, 9), False, False), ((8, 9), True, True), ((9, 0), False, True)]
+)
+def test_the_row_scaled_kernel_is_avoided_where_it_ignores_the_stream(monkeypatch, capability, is_mended, by_row):
+    fake_cuda.answer_diffpace(monkeypatch, "get_device_capability", capability)
+    monkeypatch.setattr(scaled_matmul, "row_scaled_mm_keeps_its_stream", is_mended)
+    assert scaled_matmul._takes_row_scales(SimpleNamespace(is_cuda=True, device=0), torch.bfloat16) == by_row
 
 
 def test_q_k_and_v_are_one_matmul(monkeypatch):

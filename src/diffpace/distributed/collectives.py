@@ -14,7 +14,7 @@ from torch import Tensor
 from diffpace.distributed import custom_ops
 from diffpace.errors import PlanError
 from diffpace.marks import Kind, format_mark
-from diffpace.private.torch import all_gather_single, is_profiling, reduce_scatter_single
+from diffpace.private.torch import all_gather_single, all_to_all_on, is_profiling, reduce_scatter_single
 
 Pending = Callable[[], Tensor]
 """The result of an asynchronous operation. Calling it waits for the result."""
@@ -125,8 +125,7 @@ class Axis:
         if torch.compiler.is_compiling():
             return custom_ops.start(self.name, "all_to_all", [flat], (send, receive), [sum(receive)])
         output = flat.new_empty(sum(receive))
-        group: Any = self.group  # its own method skips the checks of `dist`, which take as long as NCCL's launch
-        return self._start("all_to_all", flat, output, lambda: [group.alltoall_base(output, flat, receive, send)])
+        return self._start("all_to_all", flat, output, lambda: [all_to_all_on(self.group, output, flat, receive, send)])
 
     def shift(self, tensor: Tensor, incoming: Sequence[int]) -> Pending:
         """Send a tensor to the next rank, and receive one of the shape `incoming` from the one before."""

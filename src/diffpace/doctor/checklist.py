@@ -3,17 +3,18 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from diffpace.jobs.recording import LEAST_REPLAYED_STEPS
 from diffpace.layers import attention_libraries
 from diffpace.layers.attention import PYTORCH_KERNELS
 from diffpace.plan import Plan
 from diffpace.report.words import plan_name
 from diffpace.results.schema import STOCK
 
-VERIFIED_BLOCKS, VERIFIED_STEPS = 2, 3
+VERIFIED_BLOCKS, VERIFIED_STEPS = 2, LEAST_REPLAYED_STEPS
 """Plans are verified at the model's real width and size, with this few blocks of each list and steps."""
 
 _HITTING_CACHE = "cache=dbcache,cache.fn=1,cache.warmup=1,cache.threshold=1,cache.max_run=1"
-_FORECAST = "cache=forecast,cache.mask=110"
+_FORECAST = "cache=forecast,cache.mask=11010"
 _STALE_PATCHES = "patch=2,patch.warmup=1"
 
 
@@ -81,6 +82,7 @@ def checklist(gpus: int) -> list[Check]:
         Verification("quant=fp8-w8a8,compile" if gpus else "quant=int8-w8a8", lossy_limit=0.3),
         Verification("offload,offload.resident=0"),
         Verification("graphs"),
+        Verification("quant=int8-w8a8,graphs", "quant=int8-w8a8"),
         Verification("ulysses=2,compile,graphs"),
         Verification(f"tp=2,graphs,{_HITTING_CACHE}", _HITTING_CACHE),
         *([Timing("compile,graphs"), Timing("compile,quant=fp8-w8a8"), Timing("offload")] if gpus else []),

@@ -169,6 +169,13 @@ def records_blocks(plan: Plan) -> bool:
     return not peers.is_peer(plan) and plan.patch * plan.pp == 1 and not plan.graphs
 
 
+LEAST_REPLAYED_STEPS = 5
+"""A graph is first replayed in the third step, and a result that a replay leaves stale shows later still.
+
+So under `graphs`, a shorter generation is recorded only after others have brought the steps to this many.
+"""
+
+
 def record_job(job: Job, rank: Rank) -> Iterator[Notes]:
     """Leaves the recording in the job's folder."""
     request, plan, shape = job.request, Plan.parse(job.plan), job.request.shapes[0]
@@ -178,11 +185,15 @@ def record_job(job: Job, rank: Rank) -> Iterator[Notes]:
     check_call(opened.pipeline, arguments)
     runtime = runtime_of(opened.pipeline)
     assert runtime is not None
+    steps = plan.steps or shape.steps or default_steps(opened)
+    for earlier in range(1, -(-LEAST_REPLAYED_STEPS // (steps or LEAST_REPLAYED_STEPS)) if plan.graphs else 0):
+        images = range(earlier * shape.batch, (earlier + 1) * shape.batch)  # of other seeds
+        opened.pipeline(**call_arguments(opened, request.inputs, shape, images))
     models = parts_of(opened.pipeline).denoisers
     recorder = Recorder(runtime, models, blocks=records_blocks(plan))
     timesteps = Timesteps(runtime, models, job.timesteps)
     torch.manual_seed(request.inputs.seed)
-    progress = RunProgress(rank, "recording", 0, 1, plan.steps or shape.steps or default_steps(opened))
+    progress = RunProgress(rank, "recording", 0, 1, steps)
     with peers.refusals(plan), observe(progress), NoiseInFp32():
         pictures = torch.from_numpy(pictures_of(opened.pipeline(**arguments)))
     last = {(row, 0): sketch(each.flatten(-2), tuple(each.shape), None) for row, each in enumerate(pictures)}
@@ -191,8 +202,8 @@ def record_job(job: Job, rank: Rank) -> Iterator[Notes]:
         Path(job.folder).mkdir(parents=True)
         Path(job.folder, "recording").write_bytes(pickle.dumps(assemble(by_rank)))
     seen = {pair for each in rank.gather(timesteps.seen) for pair in each}
-    steps = range(max((step for step, _ in seen), default=-1) + 1)
-    yield Notes(rank.warnings, [[value for at, value in seen if at == step] for step in steps])
+    numbers = range(max((step for step, _ in seen), default=-1) + 1)
+    yield Notes(rank.warnings, [[value for at, value in seen if at == step] for step in numbers])
 
 
 def read_recording(job: Job) -> Recording:

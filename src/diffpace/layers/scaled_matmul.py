@@ -3,12 +3,24 @@
 A GPU multiplies with `torch._scaled_mm` (fp8) or `torch._int_mm` (int8), and a CPU with oneDNN (int8).
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from diffpace.layers.cache_blocking import cache_blocks
-from diffpace.private.torch import cpu_has_vnni, int_mm, onednn_int8_linear, onednn_prepack, scaled_mm, writes_to
+from diffpace.private.torch import (
+    cpu_has_vnni,
+    int_mm,
+    onednn_int8_linear,
+    onednn_prepack,
+    row_scaled_mm_keeps_its_stream,
+    scaled_mm,
+    writes_to,
+)
 
 BYTE_TYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 _LARGEST_CODE = {"fp8": 448, "int8": 127}
@@ -17,6 +29,8 @@ _LARGEST_CPU_CODE = 127 if cpu_has_vnni() else 63
 _ALIGNMENT = 16
 """The GPU kernels take only channels in multiples of this, and `torch._int_mm` only more tokens than this."""
 _QUANTIZED, _PREPACKED = "diffpace_quantized", "diffpace_prepacked"
+_ADA = (8, 9)
+_sharing: ContextVar[object] = ContextVar("sharing", default=None)
 
 
 def scaled_linear(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, format: str) -> Tensor:
@@ -39,11 +53,24 @@ def forget_prepacked(memory: Tensor) -> None:
     vars(memory.untyped_storage()).pop(_PREPACKED, None)
 
 
+@contextmanager
+def sharing_codes() -> Iterator[None]:
+    """Within it, layers that read the same tensor, as q, k and v do, quantize it once.
+
+    Keep it to one call of a block: a CUDA graph's replay gives the same tensor new values, and counts no write.
+    """
+    token = _sharing.set(object())
+    try:
+        yield
+    finally:
+        _sharing.reset(token)
+
+
 def _quantized_once(input: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    """Layers that read the same tensor, as q, k and v do, share its codes. They live as long as it does."""
-    if torch.compiler.is_compiling() or (writes := writes_to(input)) is None:
+    """Shared codes are kept on the input, so that they live no longer than it does."""
+    if torch.compiler.is_compiling() or (scope := _sharing.get()) is None or (writes := writes_to(input)) is None:
         return _quantized(input, format)
-    key, known = (format, writes), vars(input).get(_QUANTIZED)
+    key, known = (format, writes, scope), vars(input).get(_QUANTIZED)
     if known is None or known[0] != key:
         known = vars(input)[_QUANTIZED] = key, _quantized(input, format)
     return known[1]
@@ -78,11 +105,20 @@ def _on_tensor_cores(
         return product if bias is None else product + bias
     if is_int8:
         return _scaled(int_mm(tokens, weight.T) * scales.T, token_scales, bias)
-    if dtype == torch.bfloat16:  # the one dtype in which every version of the kernel takes a scale for each row
+    if _takes_row_scales(tokens, dtype):
         bias = None if bias is None else bias.to(dtype)
         return scaled_mm(tokens, weight.T, token_scales, scales.view(1, -1), bias=bias, out_dtype=dtype)
     one = scales.new_ones(())
     return _scaled(scaled_mm(tokens, weight.T, one, one, out_dtype=torch.float32).mul_(scales.T), token_scales, bias)
+
+
+def _takes_row_scales(tokens: Tensor, dtype: torch.dtype) -> bool:
+    """Only in bf16 does every version of the kernel take a scale for each row."""
+    if dtype != torch.bfloat16:
+        return False
+    return (
+        row_scaled_mm_keeps_its_stream or not tokens.is_cuda or torch.cuda.get_device_capability(tokens.device) != _ADA
+    )
 
 
 def _scaled(product: Tensor, token_scales: Tensor, bias: Tensor | None) -> Tensor:

@@ -14,7 +14,6 @@ from diffpace.engine.call import Call
 from diffpace.engine.parts import Denoiser
 from diffpace.engine.technique import Run, Technique
 from diffpace.errors import PlanError
-from diffpace.optimize import inductor_graphs
 from diffpace.optimize.quantization import FIRST_WITH_FP8
 from diffpace.patching import Function, is_wrapped
 from diffpace.plan import Plan, keys_under
@@ -25,7 +24,7 @@ MOST_VARIANTS = 512
 """Of one block's code: a UNet has some twenty shapes, and under some plans each size of image brings its own."""
 _OWNER = "diffpace_compile"
 
-Variant = Literal["static", "static, replayed", "dynamic"]
+Variant = Literal["static", "dynamic"]
 
 
 class Compile(Technique):
@@ -55,7 +54,6 @@ class Compile(Technique):
     def install(self) -> None:
         blocks = [block for block, _ in self.part.blocks().values()]
         blocks = [block for block in blocks if next(block.children(), None) is not None]  # not those that pp dropped
-        self._watcher = inductor_graphs.WeightWatcher(self.part.module, blocks)
         self._first_shapes: Hashable = None
         self.variant: Variant = "static"
         for block in () if self.mesh.is_dry_run else blocks:  # the planner prices compiled blocks from eager ones
@@ -71,9 +69,6 @@ class Compile(Technique):
             self.variant = "dynamic"
             if call.layout is not None:
                 call.layout.hide_sizes()
-        elif inductor_graphs.uses_inductor_graphs(self.plan) and self._watcher.weights_stay():
-            self.variant = "static, replayed"
-            torch.compiler.cudagraph_mark_step_begin()  # until the next call, a block's output is not written over
         else:
             self.variant = "static"
         with compiler_settings(MOST_VARIANTS):
@@ -90,7 +85,6 @@ class Compile(Technique):
 def _compiled(eager: Function) -> Function:
     variants: dict[Variant, Function] = {
         "static": torch.compile(eager, dynamic=False, options=IN_WRITTEN_ORDER),
-        "static, replayed": torch.compile(eager, dynamic=False, options=IN_WRITTEN_ORDER | {"triton.cudagraphs": True}),
         "dynamic": torch.compile(eager, dynamic=True, options=IN_WRITTEN_ORDER),
     }
 

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -20,17 +21,20 @@ from diffpace.engine.layout import SequenceLayout
 from diffpace.engine.memo import CallMemo, Memo, autocast_state
 from diffpace.engine.observers import GraphEvent, current_observers
 from diffpace.engine.parts import Denoiser
+from diffpace.engine.runtime import Runtime
 from diffpace.engine.structure import foreign_hooks, signature_of, tensors_in
 from diffpace.engine.technique import Run, Technique
 from diffpace.errors import PlanError, PlanWarning
 from diffpace.optimize.fusion import Modulations
-from diffpace.optimize.graph_capture import Graph, Wiring
+from diffpace.optimize.graph_capture import CaptureError, Graph, GraphMemory, Wiring
 from diffpace.patching import is_wrapped
-from diffpace.plan import Plan, keys_under
+from diffpace.plan import WHY_SAGE_IS_UNCAPTURABLE, Plan, keys_under
+from diffpace.private.diffusers import backend_of
 from diffpace.trees import Arguments, leaves
 
 MOST_SHAPES = 8
 """The graphs of the shapes that were used longest ago are dropped beyond this."""
+_memories: WeakKeyDictionary[Runtime, dict[torch.device, GraphMemory]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -65,10 +69,6 @@ class CudaGraphs(Technique):
     part: Denoiser
 
     @classmethod
-    def is_in(cls, plan: Plan) -> bool:
-        return bool(plan.graphs)
-
-    @classmethod
     def check_machine(cls, plan: Plan) -> None:
         if not torch.cuda.is_available():
             raise PlanError("graphs replays CUDA graphs, and there is no GPU. Leave it out.")
@@ -80,19 +80,23 @@ class CudaGraphs(Technique):
         if part.family is None and plan.tp * plan.ulysses * plan.ring > 1:
             raise PlanError(
                 f"{part.title} has a derived layout, which is checked as its blocks run, so they cannot be replayed. "
-                f"Use {replace(plan, graphs=None)}."
+                f"Use {replace(plan, graphs=False)}."
             )
 
     def install(self) -> None:
         self._by_shapes: OrderedDict[Hashable, dict[Hashable, _Run]] = OrderedDict()
         self._weights: list[object] = []
-        self._pool: Any = None
+        self._why_uncapturable: str | None = None
         self._is_chain, self._boundaries = why_no_chain(self.part) is None, self.all_block_boundaries()
+
+    def remove(self) -> None:
+        self._by_shapes.clear()
+        super().remove()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CudaGraphs":
         """A graph holds the addresses of the original's weights."""
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self) | {"_by_shapes": OrderedDict(), "_pool": None}, memo))
+        vars(twin).update(copy.deepcopy(vars(self) | {"_by_shapes": OrderedDict()}, memo))
         return twin
 
     def around_call(self, call: Call, arguments: Arguments, run: Run) -> Any:
@@ -103,7 +107,7 @@ class CudaGraphs(Technique):
             _tell("uncaptured")
             return run(arguments)
         if (weights := self._addresses()) != self._weights:
-            self._weights, self._pool = weights, None
+            self._weights = weights
             for runs in self._by_shapes.values():
                 for each in runs.values():
                     each.graph = None
@@ -118,7 +122,7 @@ class CudaGraphs(Technique):
         return output
 
     def around_block(self, call: Call, block: BlockCall) -> Any:
-        if (way := call.state.get(_Pass)) is None:
+        if (way := call.state.get(_Pass)) is None or self._why_uncapturable:
             return block.run()
         if way.covered:
             return self._pass_over(way, block)
@@ -131,7 +135,12 @@ class CudaGraphs(Technique):
             way.noting = key, Wiring(block)
             return way.noting[1].run_and_add(block)
         inputs = list(tensors_in(block.arguments))
-        way.output = self._capture(call, run, inputs) if run.graph is None else self._replay(call, run, inputs)
+        try:
+            way.output = self._capture(call, run, inputs) if run.graph is None else self._replay(call, run, inputs)
+        except CaptureError as error:
+            self._why_uncapturable = str(error)
+            self._by_shapes.clear()
+            return block.run()
         way.covered, way.handed_on = list(run.wiring.indices), block.inputs
         return self._pass_over(way, block)
 
@@ -149,16 +158,19 @@ class CudaGraphs(Technique):
         return output
 
     def _capture(self, call: Call, run: _Run, inputs: list[Tensor]) -> Any:
-        """It first runs uncaptured on the graph's own buffers, so that compiling and NCCL's set-up are over."""
+        device = inputs[0].device
+        if not all(is_on_a_gpu(tensor) and tensor.device == device for tensor in inputs):
+            raise CaptureError("a block's arguments are not all on one GPU")  # their values would be built in
+        memories = _memories.setdefault(self.runtime, {})
+        if device not in memories:
+            memories[device] = GraphMemory(device)
 
         def run_blocks(buffers: list[Tensor]) -> Any:
             with self.runtime.running(_without_earlier_results(call)):
                 return run.wiring.run(buffers)
 
-        graph = Graph(inputs)
-        output = run_blocks([each.clone() for each in graph.inputs])
-        self._pool = self._pool or torch.cuda.graph_pool_handle()
-        graph.capture(run_blocks, self.mesh.axes, self._pool)
+        graph = Graph(memories[device], inputs)
+        output = graph.capture(run_blocks, self.mesh.axes)
         run.graph, run.lengths = graph, dict(call.layout.lengths) if call.layout else {}
         _tell("capture")
         return output
@@ -173,6 +185,10 @@ class CudaGraphs(Technique):
 
     def _why_uncaptured(self, arguments: Arguments) -> str | None:
         """A replay runs no Python, so it would miss whatever a hook or an object does."""
+        if self._why_uncapturable:
+            return self._why_uncapturable
+        if any("sage" in (backend_of(attn.processor) or "") for attn in self.part.attention.values()):
+            return WHY_SAGE_IS_UNCAPTURABLE
         if not all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves(arguments)):
             return "an argument is an object that may keep state"
         if not all(map(is_on_a_gpu, tensors_in(self.part.sample_in(arguments)))):
@@ -187,7 +203,7 @@ class CudaGraphs(Technique):
     def _addresses(self) -> list[object]:
         """Of all that a graph has built in."""
         found: list[object] = [
-            (id(attn.processor), getattr(attn.processor, "backend", None)) for attn in self.part.attention.values()
+            (id(attn.processor), backend_of(attn.processor)) for attn in self.part.attention.values()
         ]
         for module in self.part.modules_of_blocks:
             tensors = *module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).get("lora", ())

@@ -1,8 +1,11 @@
 """A run of consecutive blocks as one CUDA graph: how the blocks are wired, their capture, and their replay."""
 
-from collections.abc import Callable, Iterator, Sequence
+import atexit
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakSet, WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
@@ -10,6 +13,7 @@ from torch import Tensor
 from diffpace.distributed.collectives import Axis
 from diffpace.engine.blocks import BlockCall
 from diffpace.engine.structure import map_tensors, tensors_in
+from diffpace.private.torch import writes_to
 from diffpace.trees import map_leaves
 
 
@@ -65,30 +69,111 @@ class Wiring:
         return None
 
 
-class Graph:
-    """Its inputs are copied into fixed buffers, and its outputs are cloned, so that graphs can share a memory pool."""
+class CaptureError(Exception):
+    """The blocks do something that a replay would not repeat."""
 
-    def __init__(self, inputs: list[Tensor]) -> None:
-        with torch.inference_mode(False):
-            self.inputs = [torch.empty_like(each, memory_format=torch.contiguous_format) for each in inputs]
+
+class GraphMemory:
+    """What all the graphs of one plan share, which they can since only one runs at a time.
+
+    With one pool and one capture stream, dropping a graph never frees the cuBLAS workspace that another has built in.
+    With shared buffers, a model that has a graph for each block holds no more activations than one block needs.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.stream = device, torch.cuda.Stream(device)
+        self._buffers: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        self._pool: Any = None
+        atexit.register(_release, ref(self))
+
+    def buffers_like(self, tensors: Iterable[Tensor], role: str) -> list[Tensor]:
+        buffers = []
+        for place, tensor in enumerate(tensors):
+            key = role, place, tensor.shape, tensor.dtype
+            if (buffer := self._buffers.get(key)) is None:
+                with torch.inference_mode(False):
+                    buffer = self._buffers[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+            buffers.append(buffer)
+        return buffers
+
+    @contextmanager
+    def capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        if not self._graphs:  # a pool ends with its last graph
+            self._pool = torch.cuda.graph_pool_handle()
+        self._graphs.add(graph)
+        # NCCL's watchdog polls events from a thread of its own, which a global capture would take for an error.
+        capture = torch.cuda.graph(graph, self._pool, self.stream, capture_error_mode="thread_local")
+        with torch.cuda.device(self.device), capture, _refusing_host_waits():
+            yield
+
+    def release(self) -> None:
+        for graph in list(self._graphs):
+            graph.reset()
+
+
+def _release(memory: "ref[GraphMemory]") -> None:
+    """NCCL cannot shut down while a graph holds its collectives. Exit handlers run last first, so this one is early."""
+    if (alive := memory()) is not None:
+        alive.release()
+
+
+class Graph:
+    """Its inputs are copied into the shared buffers, and its outputs are cloned out of them."""
+
+    def __init__(self, memory: GraphMemory, inputs: list[Tensor]) -> None:
+        self._memory, self._inputs = memory, memory.buffers_like(inputs, "input")
         self._graph = torch.cuda.CUDAGraph()
         self.load(inputs)
 
     def load(self, inputs: list[Tensor]) -> None:
-        for buffer, tensor in zip(self.inputs, inputs, strict=True):
+        for buffer, tensor in zip(self._inputs, inputs, strict=True):
             buffer.copy_(tensor)
 
-    def capture(self, run: Callable[[list[Tensor]], Any], axes: Sequence[Axis], pool: Any) -> None:
-        """Nothing is computed or sent. New views of the buffers carry nothing that an earlier run has memoized."""
-        # NCCL's watchdog polls events from a thread of its own, which a global capture would take for an error.
-        with _uncounted(axes) as self._traffic, torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
-            self._output = run([each.detach() for each in self.inputs])
+    def capture(self, run: Callable[[list[Tensor]], Any], axes: Sequence[Axis]) -> Any:
+        """Runs the blocks once and returns their output, and then captures them, which computes and sends nothing.
+
+        Both runs take the same buffers, so the first does all the compiling and NCCL's set-up.
+        """
+        writes = list(map(writes_to, self._inputs))
+        output = map_tensors(torch.clone, run(self._views_of_inputs()))
+        if writes != list(map(writes_to, self._inputs)):
+            raise CaptureError("a block writes to its arguments")
+        buffers = self._memory.buffers_like(tensors_in(output), "output")
+        try:
+            with _uncounted(axes) as self._traffic, self._memory.capturing(self._graph):
+                for buffer, result in zip(buffers, tensors_in(run(self._views_of_inputs())), strict=True):
+                    buffer.copy_(result)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise CaptureError(f"a block cannot be captured ({str(error).splitlines()[0]})") from None
+        in_order = iter(buffers)
+        self._output = map_tensors(lambda _: next(in_order), output)
+        return output
 
     def replay(self) -> Any:
-        self._graph.replay()
+        with torch.cuda.device(self._memory.device):
+            self._graph.replay()
         for axis, calls, sent in self._traffic:
             axis.calls, axis.bytes = axis.calls + calls, axis.bytes + sent
         return map_tensors(torch.clone, self._output)
+
+    def _views_of_inputs(self) -> list[Tensor]:
+        """New views carry nothing that an earlier run has memoized."""
+        return [buffer.detach() for buffer in self._inputs]
+
+
+@contextmanager
+def _refusing_host_waits() -> Iterator[None]:
+    """PyTorch then raises before it waits for the device. The wait itself would leave the capture unable to end."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @contextmanager

@@ -2,15 +2,17 @@
 
 import re
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import nn
 
-from diffpace.engine.parts import Part, Parts
+from diffpace.engine.parts import Denoiser, Part, Parts
 from diffpace.engine.technique import Technique
 from diffpace.errors import PlanError
 from diffpace.layers.quantization import check_library, quantization_of, quantize_layer
-from diffpace.patching import is_wrapped
+from diffpace.layers.scaled_matmul import sharing_codes
+from diffpace.patching import Function, is_wrapped
 from diffpace.plan import Format, Plan, keys_under, weight_format
 
 _LARGE = 1 << 24
@@ -87,6 +89,19 @@ class WeightQuantization(Technique):
         for layer in _worth_quantizing(self.plan, self.part).values():
             if quantization_of(layer) is None:
                 quantize_layer(layer, format, quantizes_input=_is_w8a8(self.plan, self.part))
+        if isinstance(self.part, Denoiser) and _is_w8a8(self.plan, self.part):
+            for block, _ in self.part.blocks().values():
+                self.patches.wrap_forward(block, _sharing_codes)
+
+
+def _sharing_codes(inner: Function) -> Function:
+    def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # the compiler shares them by itself
+            return inner(block, *args, **kwargs)
+        with sharing_codes():
+            return inner(block, *args, **kwargs)
+
+    return forward
 
 
 def _scaled_formats() -> list[str]:

@@ -18,6 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 # Renamed in 2.13.
 all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single: Callable[..., Any] = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_Group: Any = dist.ProcessGroup
+all_to_all_on: Callable[..., Any] = getattr(_Group, "all_to_all_single", None) or _Group.alltoall_base
+"""A group's own method, which skips the checks of `dist`. They take as long as NCCL's launch."""
 
 CALL_SLOT, COMPILED_CALL_SLOT = "_call_impl", "_compiled_call_impl"
 """`nn.Module.__call__` looks these up on the instance: the second if `module.compile()` has set it, else the first."""
@@ -106,6 +109,8 @@ def compiles_fp8_on_any_gpu() -> bool:
 
 
 scaled_mm, int_mm = torch._scaled_mm, torch._int_mm
+row_scaled_mm_keeps_its_stream = torch.__version__ >= "2.12"
+"""Earlier, the fp8 kernel for Ada ran on the default stream, and so raced with work on any other."""
 INT_MM = torch.ops.aten._int_mm.default
 
 

@@ -9,10 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from diffpace.engine.parts import Denoiser
 from diffpace.engine.structure import tensors_in
+from diffpace.errors import PlanError
 from diffpace.parallel.derived.mask_tape import MaskRecipe, MaskTape
 from diffpace.parallel.derived.token_counts import numbers_in
 from diffpace.patching import Function, Patches
+from diffpace.private.diffusers import BACKEND, backend_of
 
 _MODE = "diffpace_attention_mode"
 _READS_VALUES = {
@@ -78,6 +81,30 @@ class AttentionMode(TorchFunctionMode):
 
     def attend(self, call: Sdpa) -> Tensor:
         raise NotImplementedError
+
+
+@contextmanager
+def attending_by_sdpa(model: Denoiser) -> Iterator[str | None]:
+    """Makes the blocks' processors call `scaled_dot_product_attention`, where a mode can catch them.
+
+    Yields the backend that they had been given in diffusers, such as "flash" or "sage", for the mode to attend with.
+    """
+    in_blocks = set(model.modules_of_blocks)
+    processors = [getattr(attn, "processor", None) for attn in model.attention.values() if attn in in_blocks]
+    backends = set(map(backend_of, processors))
+    if len(backends) > 1:
+        names = " and ".join(sorted(backend or "native" for backend in backends))
+        raise PlanError(
+            f"The blocks of {model.title} attend with {names}, and its derived layout takes one backend for all. "
+            "Call reset_attention_backend(), and name the kernel in the plan, as in attention=flash."
+        )
+    backend, patches = next(iter(backends), None), Patches()
+    for processor in processors if backend else ():
+        patches.set(processor, BACKEND, "native")
+    try:
+        yield backend
+    finally:
+        patches.undo()
 
 
 class BlockAttention:

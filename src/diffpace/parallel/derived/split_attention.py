@@ -19,26 +19,36 @@ from diffpace.parallel.derived.segments import (
     whole_length,
 )
 from diffpace.parallel.derived.token_splits import AttentionTokens
+from diffpace.private.diffusers import attention
 
 _OTHER_PATH = "A block took another path than the one that its split was proven for. Use dp or cfg for this model."
 
 
-class AttentionAlone(AttentionMode):
-    """For a block that runs whole: each rank attends for a shard of the queries. That needs no proof."""
-
-    def __init__(self, layout: DerivedSequenceLayout, chain: AttentionChain) -> None:
+class _AcrossRanks(AttentionMode):
+    def __init__(self, layout: DerivedSequenceLayout, chain: AttentionChain, backend: str | None) -> None:
+        """`backend` is the kernel that the user has chosen in diffusers."""
         super().__init__()
-        self._layout, self._chain = layout, chain
+        self._layout, self._chain, self._backend = layout, chain, backend
+
+    def _attend_here(self, call: Sdpa) -> Tensor:
+        """With no other rank's help."""
+        if self._backend is None or not call.is_regular or call.is_causal or call.query.numel() == 0:
+            return call.run()
+        return attention(*_for_the_kernel(call), call.attn_mask, self._backend).transpose(1, 2)
+
+
+class AttentionAlone(_AcrossRanks):
+    """For a block that runs whole: each rank attends for a shard of the queries. That needs no proof."""
 
     def attend(self, call: Sdpa) -> Tensor:
         layout, length = self._layout, call.query.shape[-2]
         if not is_worth_splitting(call, layout.shard_count):
-            return call.run()
+            return self._attend_here(call)
         queries = (Segment(length, True),)
         query, key, value = _for_the_kernel(call)
         mask = _own_queries(_with_causality(call.mask(), call, length, key.shape[1]), queries, layout)
         output = self._chain.attend_after(None)(
-            layout.take_own(query, TokenDim(1, queries)), key, value, AttentionInfo((), mask, None)
+            layout.take_own(query, TokenDim(1, queries)), key, value, AttentionInfo((), mask, self._backend)
         )
         return layout.gather_along(output, 1, length).transpose(1, 2)
 
@@ -48,7 +58,7 @@ def is_worth_splitting(call: Sdpa, shards: int) -> bool:
     return call.is_regular and call.query.shape[2] >= shards and call.key.shape[2] >= call.key.shape[3]
 
 
-class SplitAttention(AttentionMode):
+class SplitAttention(_AcrossRanks):
     """For a block that runs on this rank's tokens."""
 
     def __init__(
@@ -57,10 +67,11 @@ class SplitAttention(AttentionMode):
         masks: Sequence[Tensor | None],
         layout: DerivedSequenceLayout,
         chain: AttentionChain,
+        backend: str | None,
     ) -> None:
         """For each of its attentions: which tokens it is given, and any whole mask to use in place of its own."""
-        super().__init__()
-        self._attentions, self._masks, self._layout, self._chain = attentions, masks, layout, chain
+        super().__init__(layout, chain, backend)
+        self._attentions, self._masks = attentions, masks
         self._calls = 0
 
     def check_finished(self) -> None:
@@ -76,7 +87,7 @@ class SplitAttention(AttentionMode):
         queries = self._fitted(proven.queries, call.query.shape[-2])
         keys = self._fitted(proven.keys, call.key.shape[-2])
         if not is_sharded(keys) and not call.is_causal and (call.attn_mask is None or not is_sharded(queries)):
-            return call.run()
+            return self._attend_here(call)
 
         query, key, value = _for_the_kernel(call)
         mask = self._whole_mask(call.mask(), queries, keys)
@@ -86,7 +97,7 @@ class SplitAttention(AttentionMode):
             return self._exchange(query, key, value, mask, queries, keys).transpose(1, 2)
         if is_sharded(keys):
             key, value = layout.gather_whole(torch.stack([key, value]), TokenDim(2, keys)).unbind()
-        info = AttentionInfo((), _own_queries(mask, queries, layout), None)
+        info = AttentionInfo((), _own_queries(mask, queries, layout), self._backend)
         return self._chain.attend_after(None)(query, key, value, info).contiguous().transpose(1, 2)
 
     def _fitted(self, segments: Segments, own_length: int) -> Segments:
@@ -110,7 +121,7 @@ class SplitAttention(AttentionMode):
         if mask is not None:
             mask = mask_in_rank_order(mask, query_streams, key_streams, layout)
         exchange = self._chain.begin_exchange(
-            AttentionInfo(key_streams, mask, None, query_streams), has_other_work=False
+            AttentionInfo(key_streams, mask, self._backend, query_streams), has_other_work=False
         )
         exchange.send("v", self._all_sharded(value, keys))
         exchange.send("q", self._all_sharded(query, queries))

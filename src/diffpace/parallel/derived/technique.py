@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from diffpace.parallel.checks import batch_plan, has_blocks_with_attention
 from diffpace.parallel.derived.block_layouts import BlockLayout, Prover
 from diffpace.parallel.derived.pair_proof import replacing_forwards
 from diffpace.parallel.derived.proven import Occasion, ProvenLayouts
-from diffpace.parallel.derived.sdpa import BlockAttention
+from diffpace.parallel.derived.sdpa import BlockAttention, attending_by_sdpa
 from diffpace.parallel.derived.segments import DerivedSequenceLayout
 from diffpace.parallel.derived.shards import Shard, own_tokens, whole_tensors
 from diffpace.parallel.derived.split_attention import AttentionAlone, SplitAttention
@@ -64,9 +64,12 @@ class DerivedLayouts(Technique):
         return part.family is None and plan.tp * plan.ulysses * plan.ring > 1
 
     @classmethod
-    def check(cls, plan: Plan, part: Denoiser) -> None:
+    def check(cls, plan: Plan, part: Denoiser) -> str | None:
         if plan.ulysses * plan.ring > 1 and not has_blocks_with_attention(part):
             raise PlanError(f"{part.title} has no list of blocks with attention to divide. Use {batch_plan(plan)}.")
+        if plan.tp > 1 and plan.overlap is not True:
+            return f"overlap has no effect on tp, since {part.title} has a derived layout, which waits for each sum."
+        return None
 
     def install(self) -> None:
         self._chain = AttentionChain(self.techniques)
@@ -82,6 +85,7 @@ class DerivedLayouts(Technique):
         self._processors = 0, 0
         """Short for the structure and signature of those on the model. A pipeline may swap them, as PAG's does."""
         self._has_news = False
+        self._backend: str | None = None
         self.last_call: dict[str, BlockLayout] = {}
         """The layout of each block that has run, by its path."""
 
@@ -100,7 +104,8 @@ class DerivedLayouts(Technique):
         processors = [getattr(attn, "processor", None) for attn in self.part.attention.values()]
         self._processors = self._number(signature_of(processors, sizes=False)), self._number(signature_of(processors))
         self._has_news, self.last_call = False, {}
-        output = run(arguments)
+        with attending_by_sdpa(self.part) if call.layout.shard_count > 1 else nullcontext() as self._backend:
+            output = run(arguments)
         for remark in self._remarks() if self._has_news else ():
             warnings.warn(remark, PlanWarning, stacklevel=1)
         return map_leaves(lambda _, leaf: leaf.whole() if isinstance(leaf, Shard) else leaf, output)
@@ -128,7 +133,8 @@ class DerivedLayouts(Technique):
             if layout.tokens is None:
                 arguments = whole_tensors(block.arguments)
                 if tokens.shard_count > 1:
-                    stack.enter_context(self._attention[block.module].going_to(AttentionAlone(tokens, self._chain)))
+                    alone = AttentionAlone(tokens, self._chain, self._backend)
+                    stack.enter_context(self._attention[block.module].going_to(alone))
                 return block.run_with(*arguments)
 
             places = iter(layout.tokens.guess.inputs)
@@ -137,7 +143,7 @@ class DerivedLayouts(Technique):
             running.tokens = layout.tokens
             stack.callback(setattr, running, "tokens", None)
             masks = layout.masks.run(list(tensors_in(block.arguments)))
-            attention = SplitAttention(layout.tokens.attentions, masks, tokens, self._chain)
+            attention = SplitAttention(layout.tokens.attentions, masks, tokens, self._chain, self._backend)
             with self._attention[block.module].going_to(attention):
                 output = block.run_with(*arguments)
             attention.check_finished()
@@ -179,9 +185,10 @@ class DerivedLayouts(Technique):
         whole = {path: layout for path, layout in layouts.items() if layout.tokens is None}
         if self.plan.ulysses * self.plan.ring > 1 and whole and (share := split_share(layouts)) < _NEARLY_ALL:
             path = max(whole, key=lambda path: whole[path].flops)
+            attention = "and attention alone is split" if whole[path].split_flops else "attention included"
             remarks.append(
                 f"Under {self.plan}, {share:.0%} of the work in the blocks of {title} is divided. In {len(whole)} of "
-                f"{len(layouts)} blocks every rank runs all the tokens, and attention alone is split. "
+                f"{len(layouts)} blocks every rank runs all the tokens, {attention}. "
                 f"Of {path}: {whole[path].why_whole}."
             )
         pairs = [how for layout in layouts.values() for how in layout.pairs]
