@@ -218,16 +218,17 @@ def test_a_stochastic_flow_computes_every_step_and_says_so():
     assert len(calls) == len(MASK)
 
 
+def with_controlnet(family):
+    pipe, call = pipeline(family)
+    controlnet = open_controlnet(opened := Opened(pipe), "random", torch.float32, weights=True)
+    materialize(controlnet, opened.sources[controlnet], models.CPU)
+    picture = {"control_image" if family == "flux" else "image": torch.full((1, 3, 80, 48), 0.3)}
+    return change_task(pipe, controlnet, from_image=False), call | picture
+
+
 @pytest.mark.parametrize("family", ["flux", "sdxl"])
 def test_a_controlnet_is_skipped_with_the_denoiser(family):
-    def build():
-        pipe, call = pipeline(family)
-        controlnet = open_controlnet(opened := Opened(pipe), "random", torch.float32, weights=True)
-        materialize(controlnet, opened.sources[controlnet], models.CPU)
-        picture = {"control_image" if family == "flux" else "image": torch.full((1, 3, 80, 48), 0.3)}
-        return change_task(pipe, controlnet, from_image=False), call | picture
-
-    (pipe, call), (by_hand, _) = build(), build()
+    (pipe, call), (by_hand, _) = with_controlnet(family), with_controlnet(family)
     forecast_by_hand(denoiser_of(by_hand))
     calls = counted(pipe.controlnet)
     assert error(models.generate(diffpace.apply(pipe, FORECAST), call), models.generate(by_hand, call)) < 1e-4

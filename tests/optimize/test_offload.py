@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import os
+from itertools import pairwise
 
 import pytest
 import torch
@@ -10,10 +12,11 @@ import diffpace
 from diffpace import Plan, PlanError
 from diffpace.engine.installation import installation_of
 from diffpace.loading.pipeline import load_pipeline
-from diffpace.optimize.offload import host_memory, streaming, technique
+from diffpace.optimize.offload import budget, host_memory, streaming, technique
 from diffpace.results.schema import Model
 from tests import models, zoo
 from tests.cache.test_dbcache import CACHE, run
+from tests.cache.test_forecast import with_controlnet
 from tests.commands.conftest import saved  # noqa: F401
 from tests.cuda_stand_ins import late_streams
 from tests.models import CPU, error
@@ -99,15 +102,90 @@ def test_by_default_as_much_stays_as_fits_and_the_decoder_gets_the_device(copies
     pipe, call = models.pipeline("pixart")
     pipe.transformer = models.redrawn(type(pipe.transformer).from_config(pipe.transformer.config, num_layers=6))
     block_bytes = sum(host_memory.aligned(each.nbytes) for each in pipe.transformer.transformer_blocks[0].parameters())
-    monkeypatch.setattr(technique, "free_bytes", lambda _: technique.HEADROOM + 2.5 * block_bytes)
+    monkeypatch.setattr(budget, "free_bytes", lambda _: budget.HEADROOM + 2.5 * block_bytes)
     diffpace.apply(pipe, "offload")
-    [offload] = (each for each in installation_of(pipe.transformer).techniques if isinstance(each, technique.Offload))
-    held = []
+    offload, held = offload_of(pipe.transformer), []
     for module in (pipe.transformer, pipe.vae.decoder):
         module.register_forward_hook(lambda *_: held.append(len(offload._streamer._resident)))
     for _ in range(2):
         models.generate(pipe, call, num_inference_steps=3)
     assert held == [0, 2, 2, 0, 2, 2, 2, 0]
+
+
+def offload_of(model):
+    [offload] = (each for each in installation_of(model).techniques if isinstance(each, technique.Offload))
+    return offload
+
+
+def block_bytes(*denoisers):
+    return sum(host_memory.aligned(weight.nbytes) for model in denoisers for weight in offload_of(model).weights())
+
+
+def test_a_smaller_shares_blocks_are_among_a_larger_ones():
+    sizes = [68] * 19 + [28] * 38
+    sets = [streaming.staying_blocks(sizes, percent / 100) for percent in range(101)]
+    assert all(smaller <= larger for smaller, larger in pairwise(sets))
+    for percent, staying in enumerate(sets):
+        assert 0 <= percent / 100 * sum(sizes) - sum(sizes[index] for index in staying) < max(sizes)
+    assert max(after - before for before, after in pairwise(sorted(sets[25]))) <= 8
+
+
+def test_a_controlnet_and_its_denoiser_share_one_budget(monkeypatch):
+    (stock, call), (pipe, _) = with_controlnet("flux"), with_controlnet("flux")
+    for each in (stock, pipe):
+        each.controlnet = models.redrawn(type(each.controlnet).from_config(each.controlnet.config, num_layers=6))
+        each.transformer = models.redrawn(type(each.transformer).from_config(each.transformer.config, num_layers=6))
+    diffpace.apply(pipe, "offload")
+    both, held = (pipe.controlnet, pipe.transformer), []
+
+    def taken():
+        streamers = [streamer for model in both if (streamer := offload_of(model)._streamer)]
+        return sum(each.buffer.nbytes for one in streamers for each in (one._resident | one._in_slots).values())
+
+    capacity = 0.8 * block_bytes(*both)
+    monkeypatch.setattr(budget, "free_bytes", lambda _: budget.HEADROOM + capacity - taken())
+    pipe.transformer.register_forward_hook(lambda *_: held.append(taken()))
+    for _ in range(2):
+        assert error(*(models.generate(each, call, num_inference_steps=3) for each in (pipe, stock))) < 1e-4
+    assert held[0] < held[-1] == max(held) <= capacity
+
+
+def test_guidance_branches_of_unlike_shapes_keep_the_same_blocks(copies, monkeypatch):
+    pipe, call = models.pipeline("qwen-image")
+    pipe.transformer = models.redrawn(type(pipe.transformer).from_config(pipe.transformer.config, num_layers=6))
+    diffpace.apply(pipe, "offload")
+    rooms = iter([0.9, 0.55])
+    monkeypatch.setattr(budget, "free_bytes", lambda _: budget.HEADROOM + next(rooms) * block_bytes(pipe.transformer))
+    pipe.text_encoder.register_forward_hook(lambda *_: copies.clear())
+    models.generate(pipe, call, num_inference_steps=5)
+    assert [copies.count(block) for block in (1, 3, 5)] == [3, 3, 3]  # in the two measured calls, and then for good
+
+
+def test_after_running_out_of_memory_fewer_blocks_stay(monkeypatch):
+    (stock, call), (pipe, _) = models.pipeline("flux"), models.pipeline("flux")
+    diffpace.apply(pipe, "offload")
+    total, held = block_bytes(pipe.transformer), []
+    monkeypatch.setattr(budget, "HEADROOM", 0)
+
+    def run_out(*_):
+        held.append(offload_of(pipe.transformer)._streamer.resident_bytes)
+        if held[-1] > 0.55 * total:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    pipe.transformer.register_forward_hook(run_out)
+    with pytest.raises(torch.OutOfMemoryError, match="next call will keep fewer"):
+        models.generate(pipe, call)
+    assert error(models.generate(pipe, call), models.generate(stock, call)) < 1e-4
+    assert held[-1] > 0
+
+
+def test_a_freed_weight_gives_its_space_in_the_file_back():
+    files, weight = host_memory.SpillFiles(), torch.randn(1 << 18)
+    before, freed, after = (files.keep(weight) for _ in range(3))
+    taken = os.fstat(files._file.fileno()).st_blocks * 512
+    del freed
+    assert taken - os.fstat(files._file.fileno()).st_blocks * 512 >= 0.9 * weight.nbytes
+    assert torch.equal(before, weight) and torch.equal(after, weight)
 
 
 @pytest.mark.parametrize("keys", [STREAMED, "offload,offload.resident=0.4", f"{STREAMED},{CACHE},cache.bn=1"])

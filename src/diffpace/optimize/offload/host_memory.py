@@ -4,9 +4,11 @@ Either way they stay ordinary tensors, so the model can be read and saved as bef
 """
 
 import mmap
+import os
 import tempfile
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -56,10 +58,14 @@ def release_pages(tensor: Tensor) -> None:
 
 
 class SpillFiles:
-    """Temporary files for the weights that no checkpoint holds as they are, such as quantized or sharded ones."""
+    """Temporary files for the weights that no checkpoint holds as they are, such as quantized or sharded ones.
+
+    A weight's space is given back when its tensor is freed, and a file ends with the last tensor in it.
+    """
 
     def __init__(self) -> None:
         self._room = 0
+        self._close_file: Callable[[], object] = lambda: None
 
     def __deepcopy__(self, _memo: object) -> "SpillFiles":
         return SpillFiles()
@@ -67,15 +73,28 @@ class SpillFiles:
     def keep(self, tensor: Tensor) -> Tensor:
         if is_mapped(tensor) or tensor.numel() == 0:
             return tensor
-        if tensor.nbytes > self._room:
-            self._room = max(_FILE_BYTES, aligned(tensor.nbytes, mmap.PAGESIZE))
-            self._file = tempfile.TemporaryFile(prefix="diffpace-offload-")  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-            self._file.truncate(self._room)
-            self._mapping = mmap.mmap(self._file.fileno(), self._room)
+        size = aligned(tensor.nbytes, mmap.PAGESIZE)
+        if size > self._room:
+            self._begin_file(max(_FILE_BYTES, size))
         offset = len(self._mapping) - self._room
         self._file.seek(offset)
         self._file.write(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)  # a full disk raises here
         self._file.flush()
-        self._room -= aligned(tensor.nbytes, mmap.PAGESIZE)
-        return mapped_tensor(self._mapping, offset, tuple(tensor.shape), tensor.dtype)
+        self._room -= size
+        kept = mapped_tensor(self._mapping, offset, tuple(tensor.shape), tensor.dtype)
+        weakref.finalize(kept.untyped_storage(), _free_space, self._mapping, offset, size, os.getpid()).atexit = False
+        return kept
+
+    def _begin_file(self, size: int) -> None:
+        self._close_file()  # its mapping keeps it for as long as a tensor needs it
+        self._file = tempfile.TemporaryFile(prefix="diffpace-offload-")  # noqa: SIM115
+        self._close_file = weakref.finalize(self, self._file.close)
+        self._file.truncate(size)
+        self._mapping, self._room = mmap.mmap(self._file.fileno(), size), size
+
+
+def _free_space(file: mmap.mmap, offset: int, size: int, owner: int) -> None:
+    """Make a hole in the file, where its file system can. A forked process shares the file, and must leave it alone."""
+    if os.getpid() == owner and hasattr(mmap, "MADV_REMOVE"):
+        with suppress(OSError):
+            file.madvise(mmap.MADV_REMOVE, offset, size)

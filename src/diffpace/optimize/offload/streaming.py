@@ -23,14 +23,14 @@ Wait = Callable[[], object]
 
 
 def staying_blocks(sizes: Sequence[int], share: float) -> set[int]:
-    """Blocks of at most that share of the bytes, spread over the depth, so that the link works beside their compute."""
-    staying, allowance = set(), 0.0
-    for index, size in enumerate(sizes):
-        allowance += share * size
-        if 0 < size <= allowance:
-            staying.add(index)
-            allowance -= size
-    return staying
+    """Blocks of at most that share of the bytes, spread over the depth, so that the link works beside their compute.
+
+    They are taken in one order, that of their numbers' reversed bits: 7 3 5 1 6 2 4 0. So a smaller share's blocks are
+    among a larger one's, and a change of the share copies only the difference.
+    """
+    order = sorted(range(len(sizes)), key=lambda index: f"{index:b}"[::-1], reverse=True)
+    allowance, totals = share * sum(sizes), accumulate(sizes[index] for index in order)
+    return {index for index, total in zip(order, totals, strict=True) if sizes[index] and total <= allowance}
 
 
 class HostBlock:
@@ -115,6 +115,25 @@ class Streamer:
 
     def __deepcopy__(self, _memo: object) -> "Streamer":
         return Streamer(self.device)
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(block.size for block in self.blocks)
+
+    @property
+    def slot_bytes(self) -> int:
+        """What the slots take once they are in use."""
+        return SLOTS * max((block.size for block in self.blocks), default=0)
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(self.blocks[index].size for index in self._resident)
+
+    def keep(self, share: float) -> None:
+        """From now on that share of the bytes stays on the device. Resident blocks beyond it leave at once."""
+        self.staying = staying_blocks([block.size for block in self.blocks], share)
+        for index in [index for index in self._resident if index not in self.staying]:
+            self._resident.pop(index).wait()
 
     def is_resident(self, index: int) -> bool:
         return index in self._resident or self.blocks[index].size == 0

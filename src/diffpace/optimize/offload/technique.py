@@ -1,13 +1,11 @@
 """The technique itself: which blocks are offloaded, which stay, and which is fetched next."""
 
-import os
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 
@@ -19,15 +17,13 @@ from diffpace.engine.parts import Denoiser, Part
 from diffpace.engine.structure import tensors_in
 from diffpace.engine.technique import Run, Technique
 from diffpace.errors import PlanError
+from diffpace.optimize.offload.budget import Budget, Room
 from diffpace.optimize.offload.host_memory import SpillFiles
-from diffpace.optimize.offload.streaming import HostBlock, Streamer, staying_blocks
+from diffpace.optimize.offload.streaming import HostBlock, Streamer
 from diffpace.patching import is_wrapped
 from diffpace.plan import Plan, keys_under
 from diffpace.private.torch import MOVE_METHOD
 from diffpace.trees import Arguments, shapes_of
-
-HEADROOM = 1 << 30
-"""The bytes that resident blocks leave free by default, for what later steps keep, such as a cache's residuals."""
 
 
 @dataclass
@@ -35,6 +31,7 @@ class _OnTheDevice(Observer):
     """In a generation's state: the denoisers that have blocks there. They make room for the decoder."""
 
     denoisers: list["Offload"] = field(default_factory=list)
+    budget: Budget = field(default_factory=Budget)
 
     def stage_begins(self, stage: str) -> None:
         if stage == "decode":
@@ -42,7 +39,21 @@ class _OnTheDevice(Observer):
 
     def leave(self) -> None:
         while self.denoisers:
-            self.denoisers.pop().leave_device()
+            self.dismiss(self.denoisers[-1])
+
+    def dismiss(self, denoiser: "Offload") -> None:
+        self.denoisers.remove(denoiser)
+        self.budget.remove(denoiser)
+        denoiser.leave_device()
+
+    @contextmanager
+    def learning_from_running_out(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if self.budget.lower():
+                error.add_note("offload kept too many blocks on the device. The next call will keep fewer.")
+            raise
 
 
 class Offload(Technique):
@@ -79,7 +90,8 @@ class Offload(Technique):
         self.files = SpillFiles()
         self._streamer: Streamer | None = None
         self._is_prepared = False
-        self._share_that_fits: dict[Hashable, float] = {}
+        self._rooms: dict[Hashable, Room] = {}
+        """By the shapes of a call."""
         self._share = self.plan.offload_resident or 0.0 if isinstance(self.part, Denoiser) else 0.0
         self._running = ExitStack()
         self.patches.on_undo(self._give_back)
@@ -109,6 +121,7 @@ class Offload(Technique):
 
         if self._streamer is not None:
             self._streamer.release()
+        self._rooms.clear()
         return getattr(nn.Module, MOVE_METHOD)(self._blocks[index], move, recurse)
 
     def _give_back(self) -> None:
@@ -126,7 +139,7 @@ class Offload(Technique):
     def around_pipeline(self, arguments: Arguments, run: Run) -> Any:
         on_device = self.runtime.generation.state.of(_OnTheDevice)
         try:
-            with observe(on_device):
+            with observe(on_device), on_device.learning_from_running_out():
                 return run(arguments)
         finally:
             on_device.leave()
@@ -134,29 +147,34 @@ class Offload(Technique):
     def around_call(self, call: Call, arguments: Arguments, run: Run) -> Any:
         if self.mesh.is_dry_run:
             return run(arguments)
-        self._take_turn()
-        self._is_prepared, shapes = False, tuple(shapes_of(arguments))
-        if self.plan.offload_resident is not None or shapes in self._share_that_fits:
-            self._share = self._share_that_fits.get(shapes, self._share)
+        on_device = self._take_turn()
+        self._is_prepared = False
+        if self.plan.offload_resident is not None:
             return run(arguments)
+        budget, shapes = on_device.budget, tuple(shapes_of(arguments))
+        if self._streamer is not None and shapes in self._rooms:
+            budget.add(self, self._streamer, self._rooms[shapes])
+            self._share = budget.share()
+            with on_device.learning_from_running_out():
+                return run(arguments)
         # The first call with these shapes keeps no block, and so shows how much memory its activations leave free.
         self._share = 0.0
         self.leave_device()
-        torch.cuda.empty_cache()
+        budget.clear_device()
         output = run(arguments)
         if self._streamer is not None:
-            room = free_bytes(self._streamer.device) - HEADROOM
-            self._share_that_fits[shapes] = min(max(room / sum(each.size for each in self._streamer.blocks), 0), 1)
+            self._rooms[shapes] = budget.measure(self, self._streamer)
         return output
 
-    def _take_turn(self) -> None:
+    def _take_turn(self) -> _OnTheDevice:
         """Wan 2.2's second denoiser gets the whole device. A ControlNet runs in every step, beside the denoiser."""
-        on_device = self.runtime.generation.state.of(_OnTheDevice).denoisers
-        if self not in on_device:
-            for other in [each for each in on_device if not (each.part.is_controlnet or self.part.is_controlnet)]:
-                other.leave_device()
-                on_device.remove(other)
-            on_device.append(self)
+        on_device = self.runtime.generation.state.of(_OnTheDevice)
+        if self not in on_device.denoisers:
+            for other in list(on_device.denoisers):
+                if not (other.part.is_controlnet or self.part.is_controlnet):
+                    on_device.dismiss(other)
+            on_device.denoisers.append(self)
+        return on_device
 
     def around_block(self, call: Call, block: BlockCall) -> Any:
         if self.mesh.is_dry_run:
@@ -181,10 +199,10 @@ class Offload(Technique):
             weights = self._weights_of(index)
             is_current = bool(known) and known[index].holds(weights)
             blocks.append(known[index] if is_current else HostBlock(weights, device, self.files))
-        staying = staying_blocks([block.size for block in blocks], self._share)
-        if blocks != known or not staying.issuperset(streamer.staying):
+        if blocks != known:
             streamer.release()
-        streamer.blocks, streamer.staying, self._is_prepared = blocks, staying, True
+        streamer.blocks, self._is_prepared = blocks, True
+        streamer.keep(self._share)
         return streamer
 
     def _following(self, streamer: Streamer, index: int) -> int | None:
@@ -225,12 +243,3 @@ def offloaded_blocks(part: Part) -> list[nn.Module | None]:
     if part.written is None:  # some models, such as DiT, use their first block's layers outside it
         blocks[:1] = [None] * len(blocks[:1])
     return blocks
-
-
-def free_bytes(device: torch.device) -> int:
-    """On a GPU, beyond what PyTorch's allocator has taken, which still counts the activations that it has freed."""
-    if device.type != "cuda":
-        return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
-    return min(free, allowed - torch.cuda.memory_reserved(device))

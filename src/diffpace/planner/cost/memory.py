@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from diffpace.engine.technique import StepKind
-from diffpace.optimize.offload.technique import HEADROOM
+from diffpace.optimize.offload.budget import HEADROOM
 from diffpace.plan import Plan
 from diffpace.planner.dry_run.events import Event, peak_of
 from diffpace.planner.dry_run.fsdp import with_gathers
