@@ -20,6 +20,7 @@ from diffpace.engine.branches import Branch
 from diffpace.engine.call import Call
 from diffpace.engine.parts import Denoiser, Parts
 from diffpace.engine.state import EndsWithStep
+from diffpace.engine.structure import copy_for_trial
 from diffpace.engine.technique import Run, Technique
 from diffpace.errors import PlanError, PlanWarning
 from diffpace.plan import Plan, keys_under, variants
@@ -145,8 +146,9 @@ class GuidanceReuse(Technique):
             raise PlanError(
                 f"{self.part.title} may mix samples, so under {self.plan} guidance.reuse cannot be checked."
             )
+        untouched = BatchSlice(self.part, copy_for_trial(half.whole_arguments), half.rows)
         output = run(half.whole_arguments)
-        frozen.rule = half.find_rule(run, output, self.mesh.replica)
+        frozen.rule = untouched.find_rule(run, output, self.mesh.replica, self.plan)
         frozen.last_output = map_floats(Tensor.clone, output)
         if frozen.rule is None:
             raise PlanError(

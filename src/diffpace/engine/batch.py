@@ -1,6 +1,5 @@
 """Taking some samples out of a denoiser call's batch, and proving that they then give the same result."""
 
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +7,13 @@ from torch import Tensor
 
 from diffpace.distributed.collectives import Axis
 from diffpace.distributed.consistency import all_agree
-from diffpace.engine.closeness import rounding_tolerance
+from diffpace.engine.closeness import is_close, is_shape_only, rounding_tolerance
 from diffpace.engine.parts import Denoiser
+from diffpace.engine.structure import copy_for_trial
 from diffpace.engine.technique import Run
 from diffpace.errors import PlanError
-from diffpace.trees import Arguments, leaves, map_leaves, shapes_of
+from diffpace.plan import Plan, weight_format
+from diffpace.trees import Arguments, leaves, map_floats, map_leaves, shapes_of
 
 
 class Rule(NamedTuple):
@@ -28,6 +29,8 @@ AS_DESCRIBED = Rule(lists=False, several_rows=False)
 _GUESSES = (Rule(True, True), Rule(True, False), Rule(False, True), AS_DESCRIBED)
 """Those that split most come first. Splitting too much shows at once, but leaving an argument whole does not while its
 samples happen to be equal."""
+_TIMES_THE_NOISE = 3
+"""How much further than rounding alone moves a model's output that of a slice may lie."""
 
 
 def batch_size(model: Denoiser, arguments: Arguments) -> int:
@@ -80,38 +83,66 @@ class BatchSlice:
             local[name] = map_leaves(shard, value, name, is_list_of(batch) if has_lists else None)
         return local
 
-    def find_rule(self, run: Run, whole_output: Any, axis: Axis) -> Rule | None:
-        """One under which each rank's samples alone give their part of the whole call's output. It runs the model.
+    def find_rule(self, run: Run, whole_output: Any, axis: Axis, plan: Plan) -> Rule | None:
+        """One under which each rank's samples alone give their part of the whole call's output.
 
-        The ranks of `axis` try each rule together, since under FSDP they must run the model equally often.
+        It runs the model, on copies of the arguments. The ranks of `axis` try each rule together, since under FSDP they
+        must run the model equally often.
         """
-        tried = []
+        tried, tolerance = [], self._tolerance(run, whole_output, plan)
         for rule in (AS_DESCRIBED,) if self.model.written else _GUESSES:
             arguments = self.arguments(rule)
             if (signature := (shapes_of(arguments), len(leaves(arguments)))) in tried:
                 continue
             tried.append(signature)
             fits = False
-            with suppress(RuntimeError, ValueError, IndexError, AssertionError):  # from arguments that no longer fit
-                fits = self._is_part_of(run(arguments), whole_output)
+            try:
+                fits = self._is_part_of(run(copy_for_trial(arguments)), whole_output, tolerance)
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, ValueError, IndexError, AssertionError):
+                pass  # the arguments no longer fit each other
             if all_agree([axis], fits or None):
                 return rule
+        if not all(output.isfinite().all() for output in _with_values(whole_output)):
+            raise PlanError(
+                f"{self.model.title} returns NaN or infinity on the whole batch, so a part of it cannot be checked. "
+                "Look at its inputs and its dtype under the plan single."
+            )
         return None
 
-    def _is_part_of(self, output: Any, whole: Any) -> bool:
+    def _tolerance(self, run: Run, whole_output: Any, plan: Plan) -> float:
+        """The relative error that a slice may have.
+
+        Where activations are quantized, a last bit flips codes, and how far that moves the output depends on the model.
+        So it is measured, by moving the noisy input by its last bit.
+        """
+        outputs = _with_values(whole_output)
+        is_quantized = plan.quant != weight_format(plan.quant) or plan.wire == "fp8" or plan.attention == "sage"
+        tolerance = rounding_tolerance([*outputs, *self.model.module.parameters()], is_quantized=is_quantized)
+        if not is_quantized or not outputs:
+            return tolerance
+        nudged, name = copy_for_trial(self.whole_arguments), self.model.argument_names[0]
+        nudged[name] = map_floats(lambda sample: sample * (1 + torch.finfo(sample.dtype).eps), nudged[name])
+        pairs = zip(_with_values(run(nudged)), outputs, strict=True)
+        noise = max(float(torch.dist(moved.float(), stock.float()) / stock.float().norm()) for moved, stock in pairs)
+        return max(tolerance, _TIMES_THE_NOISE * noise)
+
+    def _is_part_of(self, output: Any, whole: Any, tolerance: float) -> bool:
         def own_rows(_: str, leaf: Any) -> Any:
             is_batch = isinstance(leaf, list) or (isinstance(leaf, Tensor) and leaf.shape[:1] == (self.batch,))
             return leaf[self.rows.start : self.rows.stop] if is_batch else leaf
 
         expected = map_leaves(own_rows, whole, is_leaf=is_list_of(self.batch) if self.in_lists else None)
         pairs = zip(leaves(output), leaves(expected), strict=True)
-        return all(_is_close(ours, stock) for ours, stock in pairs if isinstance(stock, Tensor) and not stock.is_meta)
+        return all(is_close(ours, stock, tolerance) for ours, stock in pairs if isinstance(stock, Tensor))
 
 
 def is_list_of(length: int) -> Any:
     return lambda value: isinstance(value, list) and len(value) == length
 
 
-def _is_close(ours: Tensor, stock: Tensor) -> bool:
-    tolerance = rounding_tolerance([stock])
-    return ours.shape == stock.shape and not torch.dist(ours.float(), stock.float()) > tolerance * stock.float().norm()
+def _with_values(output: Any) -> list[Tensor]:
+    """The floating-point tensors in it, other than those of a dry run."""
+    tensors = (leaf for leaf in leaves(output) if isinstance(leaf, Tensor))
+    return [tensor for tensor in tensors if tensor.is_floating_point() and not is_shape_only(tensor)]

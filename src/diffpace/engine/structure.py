@@ -1,9 +1,10 @@
 """What a proof about a call is valid for: the structure of its arguments, and code that keeps no state."""
 
+import copy
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from diffpace.private.torch import forward_hooks, writes_to
 
@@ -38,6 +39,37 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
             else dict(zip(value, new, strict=True))
         )
     return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
+
+
+def copy_for_trial(value: Any) -> Any:
+    """Arguments that a trial run may write to or use up: tensors, generators, containers and objects such as a KV cache.
+
+    What is one object in `value` is one in the copy. Modules and functions are not copied.
+    """
+    copies: dict[int, Any] = {}
+
+    def copied(item: Any, depth: int) -> Any:
+        if id(item) in copies:
+            return copies[id(item)]
+        if isinstance(item, Tensor):
+            twin = item.clone()
+        elif isinstance(item, Generator):
+            twin = item.clone_state()
+        elif isinstance(item, list | tuple):
+            items = [copied(inner, depth) for inner in item]
+            twin = type(item)(*items) if hasattr(item, "_fields") else type(item)(items)
+        elif isinstance(item, dict):
+            twin = copy.copy(item)
+            for name, inner in item.items():
+                twin[name] = copied(inner, depth)
+        elif callable(item) or not (attributes := _contents(item, depth)):
+            return item
+        elif (twin := copy.copy(item)) is not item:  # an enum's member is its own copy
+            vars(twin).update({name: copied(inner, deeper) for name, inner, deeper in attributes})
+        copies[id(item)] = twin
+        return twin
+
+    return copied(value, 0)
 
 
 def signature_of(value: Any, *, sizes: bool = True) -> Hashable:

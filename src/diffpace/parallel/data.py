@@ -12,6 +12,7 @@ from diffpace.distributed.partitioning import partition
 from diffpace.engine.batch import AS_DESCRIBED, BatchSlice, Rule, batch_size, is_list_of, treats_samples_apart
 from diffpace.engine.call import Call
 from diffpace.engine.parts import Denoiser
+from diffpace.engine.structure import copy_for_trial
 from diffpace.engine.technique import Run, Technique
 from diffpace.errors import PlanError, PlanWarning
 from diffpace.parallel.checks import has_blocks_with_attention, token_plan
@@ -66,7 +67,7 @@ class BatchParallel(Technique):
         if case not in self._proven:
             shard = call.state.of(BatchShard)
             rows, was_trial, call.is_trial = shard.rows, call.is_trial, True
-            rule = own.find_rule(run, run(own.whole_arguments), axis)
+            rule = own.find_rule(run, run(copy_for_trial(own.whole_arguments)), axis, self.plan)
             shard.rows, call.is_trial = rows, was_trial
             if rule is None:
                 instead = token_plan(self.plan, model) if has_blocks_with_attention(model) else "single"
