@@ -169,7 +169,7 @@ def test_after_running_out_of_memory_fewer_blocks_stay(monkeypatch):
 
     def run_out(*_):
         held.append(offload_of(pipe.transformer)._streamer.resident_bytes)
-        if held[-1] > 0.55 * total:
+        if held[-1] > 0.4 * total:
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     pipe.transformer.register_forward_hook(run_out)

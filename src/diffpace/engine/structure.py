@@ -42,7 +42,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def copy_for_trial(value: Any) -> Any:
-    """Arguments that a trial run may write to or use up: tensors, generators, containers and objects such as a KV cache.
+    """Arguments that a trial run may write to or use up: tensors, generators, lists, and objects such as a KV cache.
 
     What is one object in `value` is one in the copy. Modules and functions are not copied.
     """
