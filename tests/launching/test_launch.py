@@ -17,8 +17,10 @@ import diffpace
 from diffpace import PlanError, RankError
 from diffpace.errors import InputError
 from diffpace.launching.dispatcher import Change, _without_undone
+from diffpace.launching.messages import pack, unpack
 from diffpace.launching.pipeline import dispatcher_of
 from diffpace.launching.previews import previewing
+from diffpace.launching.session import moved_to
 from tests import models
 from tests.models import error
 from tests.optimize.test_lora import lora_for
@@ -34,8 +36,10 @@ def pipe():
         pipe = models.pipeline("flux")[0]
 
         def fail_on_request(_, args, kwargs):
-            if (kwargs.get("joint_attention_kwargs") or {}).get("fail") == dist.get_rank():
+            if (who := (kwargs.get("joint_attention_kwargs") or {}).get("fail")) == dist.get_rank():
                 raise MemoryError("no room")
+            if who == "all":
+                raise torch.OutOfMemoryError(f"CUDA out of memory. GPU {dist.get_rank()} has 12 MiB free.")
 
         pipe.transformer.register_forward_pre_hook(fail_on_request, with_kwargs=True)
         return pipe
@@ -77,6 +81,59 @@ def test_it_is_called_as_the_pipeline_is(pipe, stock):
         torch.manual_seed(seed)
         pictures += pipe("a fox", height=16, width=16, num_inference_steps=1).images
     assert isinstance(pictures[0], Image.Image) and pictures[0] == pictures[1] != pictures[2]
+
+
+@pytest.mark.parametrize("seeds", [(0, None, None), (0, 0, None), (0, 1, 0)], ids=str)
+def test_queued_calls_that_share_a_generator_give_stocks_pictures(pipe, stock, seeds):
+    ours, theirs = torch.Generator(), torch.Generator()
+    queued = [pipe.submit(**CALL, generator=ours if seed is None else ours.manual_seed(seed)) for seed in seeds]
+    for call, seed in zip(queued, seeds, strict=True):
+        expected = stock(**CALL, generator=theirs if seed is None else theirs.manual_seed(seed))
+        assert error(call.result().images, expected.images) < 1e-4
+    assert torch.equal(ours.get_state(), theirs.get_state())
+
+
+def test_a_cancelled_call_draws_nothing_and_a_generator_in_use_is_not_drawn_from(pipe, stock):
+    ours, theirs = (torch.Generator().manual_seed(3) for _ in range(2))
+    endless = pipe.submit(**CALL | {"num_inference_steps": 5000}, generator=ours)
+    queued = pipe.submit(**CALL, generator=ours)
+    torch.randn(100, generator=ours)
+    with pytest.raises(InputError, match="while an unfinished call was using it"):
+        pipe.submit(**CALL, generator=ours)
+    endless.cancel()
+    assert error(queued.result().images, stock(**CALL, generator=theirs).images) < 1e-4
+
+
+def test_tensors_go_to_the_ranks_device_except_a_schedulers():
+    given = {"prompt_embeds": torch.ones(2), "more": {"masks": [torch.ones(1)]}, "sigmas": torch.ones(3), "height": 8}
+    moved = moved_to(torch.device("meta"), given)
+    assert moved["prompt_embeds"].is_meta and moved["more"]["masks"][0].is_meta
+    assert moved["sigmas"] is given["sigmas"] and moved["height"] == 8
+
+
+def test_a_gpus_generator_that_is_listed_twice_arrives_as_one():
+    class OnGpu(torch.Generator):
+        device = torch.device("cuda", 0)
+
+    shared, other = OnGpu().manual_seed(1), OnGpu().manual_seed(2)
+    first, second, third = unpack(pack([shared, shared, other]))
+    assert first is second and (first.initial_seed(), third.initial_seed()) == (1, 2)
+
+
+@pytest.mark.gpu
+def test_generators_and_embeddings_on_a_gpu_behave_as_in_stock(stock):
+    call = CALL | {"prompt": None}
+    with diffpace.launch(lambda: models.pipeline("flux")[0], dtype="fp32") as pipe:
+        outputs, generators = [], []
+        for pipeline, start in ((pipe, pipe.submit), (stock.to("cuda"), stock)):
+            text, pooled, _ = pipeline.encode_prompt(["a fox"] * 2, max_sequence_length=16)
+            generators.append(generator := torch.Generator("cuda").manual_seed(0))
+            given = call | {"prompt_embeds": text, "pooled_prompt_embeds": pooled, "generator": [generator] * 2}
+            outputs.append([start(**given) for _ in range(2)])
+        for ours, expected in zip(*outputs, strict=True):
+            images = ours.result().images
+            assert error(images, expected.images) < 5e-3 < error(images[0], images[1])  # only the worker has TF32 on
+    assert torch.equal(*(generator.get_state() for generator in generators))
 
 
 def test_threads_share_it(pipe, stock):
@@ -122,6 +179,8 @@ def test_errors_cancels_and_interrupts_cost_no_restart(pipe, stock):
         pipe(**CALL | {"max_sequence_length": 9999})
     with pytest.raises(TypeError, match="unexpected keyword argument 'stpes'"):
         pipe(**CALL, stpes=3)
+    with pytest.raises(torch.OutOfMemoryError, match="GPU 0"):
+        pipe(**CALL, joint_attention_kwargs={"fail": "all"})
     with pytest.raises(ZeroDivisionError):
         pipe(**long, callback_on_step_end=lambda *_: 1 / 0)
     with pytest.raises(RuntimeError, match="A callback cannot call"):

@@ -7,9 +7,11 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from diffpace.launching.generators import GeneratorClaim
 from diffpace.launching.messages import Callbacks, Order, Progress, Question, Setup, pack, unpack
 from diffpace.launching.replica import Replica
 from diffpace.workers.processes import Seat
@@ -29,6 +31,7 @@ class PendingCall(Future[Any]):
         on_progress: Callable[[Progress], object] | None = None,
         callbacks: Callbacks | None = None,
         finish: Callable[[Any], Any] = lambda value: value,
+        generators: GeneratorClaim | None = None,
     ) -> None:
         super().__init__()
         self.order: Order | None = Order(next(_numbers), pack(work), seed)
@@ -38,6 +41,13 @@ class PendingCall(Future[Any]):
         """The one that must take it, or that has."""
         self._on_progress, self._callbacks, self._finish = on_progress, callbacks or {}, finish
         self._callback_error: BaseException | None = None
+        self.generators = generators
+        if generators is not None:
+            self.add_done_callback(lambda _: generators.leave())
+
+    @property
+    def may_start(self) -> bool:
+        return self.generators is None or self.generators.is_next()
 
     def cancel(self) -> bool:
         self.wants_to_stop = True
@@ -64,10 +74,14 @@ class PendingCall(Future[Any]):
         assert self.order is not None
         order, self.order = self.order, None
         try:
+            if self.generators is not None:
+                order = replace(order, generator_states=pack(self.generators.states()))
             value = self._finish(run(order))
             if self.wants_to_stop:
                 raise CancelledError
         except BaseException as error:
+            if self.generators is not None:  # before the caller wakes, and looks at them
+                self.generators.leave()
             self.set_exception(self._callback_error or error)
         else:
             self.set_result(value)
@@ -118,6 +132,8 @@ class Dispatcher:
         with self._one_change_at_a_time, self._condition:
             if self.is_closed:
                 raise RuntimeError("This pipeline has been closed. Launch it again.")
+            if call.generators is not None:
+                call.generators.join()
             self._queue.append(call)
             self._condition.notify_all()
         return call
@@ -188,7 +204,7 @@ class Dispatcher:
         with self._condition:
             takes_any = self.is_ready[index] or not any(self.is_ready)  # one that cannot start leaves calls to the rest
             suitable = (each for each in self._queue if each.replica == index or (each.replica is None and takes_any))
-            if (call := next(suitable, None)) is None:
+            if (call := next((call for call in suitable if call.may_start), None)) is None:
                 self._condition.wait(0 if self.is_closed else _IDLE_POLL_SECONDS)
                 return
             self._queue.remove(call)

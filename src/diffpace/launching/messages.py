@@ -40,6 +40,8 @@ class Order:
     work: bytes
     """A function of the rank's `Session`, pickled."""
     seed: int = 0
+    generator_states: bytes | None = None
+    """Those that the call's generators start from, pickled. They are known only once earlier calls have ended."""
 
 
 class Cancel(NamedTuple):
@@ -66,11 +68,19 @@ class Done(NamedTuple):
 class Raised(NamedTuple):
     error: bytes
     summary: str
+    """As in "ValueError: the text"."""
     traceback: str
+
+    @property
+    def kind(self) -> str:
+        return self.summary.partition(":")[0]
 
 
 def pack(value: Any) -> bytes:
-    """Tensors and generators of a GPU are sent without its number, since each rank has another."""
+    """Tensors and generators of a GPU are sent without its number, since each rank has another.
+
+    One that occurs several times, as in ``generator=[g] * 4``, arrives as one object.
+    """
     buffer = io.BytesIO()
     _Packer(buffer).dump(value)
     return buffer.getvalue()
@@ -78,26 +88,38 @@ def pack(value: Any) -> bytes:
 
 def unpack(packed: bytes, device: torch.device = _HOST) -> Any:
     """What was on a GPU goes to `device`. Only a pool's own processes write to its sockets."""
-    unpickler: Any = _Unpacker(io.BytesIO(packed))
-    unpickler.device = device
-    return unpickler.load()
+    return _Unpacker(io.BytesIO(packed), device).load()
 
 
 class _Packer(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._sent: dict[int, object] = {}  # which keeps them alive, so that no id is used twice
+
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and value.is_cuda:
-            return "tensor", value.detach().cpu()
-        if isinstance(value, torch.Generator) and value.device.type == "cuda":
-            return "generator", value.get_state()
-        return None
+        if not isinstance(value, torch.Tensor | torch.Generator) or value.device.type != "cuda":
+            return None
+        if id(value) in self._sent:
+            return id(value), "again", None
+        self._sent[id(value)] = value
+        if isinstance(value, torch.Tensor):
+            return id(value), "tensor", value.detach().cpu()
+        return id(value), "generator", value.get_state()
 
 
 class _Unpacker(pickle.Unpickler):
-    device: torch.device
+    def __init__(self, file: io.BytesIO, device: torch.device) -> None:
+        super().__init__(file)
+        self._device = device
+        self._loaded: dict[int, object] = {}
 
     def persistent_load(self, saved: Any) -> Any:
-        kind, tensor = saved
-        return tensor.to(self.device) if kind == "tensor" else torch.Generator(self.device).set_state(tensor)
+        key, kind, tensor = saved
+        if kind == "tensor":
+            self._loaded[key] = tensor.to(self._device)
+        elif kind == "generator":
+            self._loaded[key] = torch.Generator(self._device).set_state(tensor)
+        return self._loaded[key]
 
 
 Callbacks = dict[str, Callable[..., Any]]

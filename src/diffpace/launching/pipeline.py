@@ -15,12 +15,13 @@ from diffpace.errors import InputError, PlanError
 from diffpace.jobs.loading import check_files
 from diffpace.launching import session
 from diffpace.launching.dispatcher import Dispatcher, PendingCall
+from diffpace.launching.generators import GeneratorClaim
 from diffpace.launching.messages import Progress, Setup, pack
 from diffpace.loading.sources import check_function
 from diffpace.plan import Plan
 from diffpace.private.diffusers import is_interrupted
 from diffpace.results.schema import Inputs, Model
-from diffpace.trees import Arguments, leaves
+from diffpace.trees import Arguments
 from diffpace.workers.channel import PoolSettings
 from diffpace.workers.machine import DTYPES
 
@@ -125,17 +126,19 @@ class LaunchedPipeline:
         callbacks = {name: kwargs.pop(name) for name in (STEP_END, "callback") if _runs_here(kwargs.get(name))}
         if STEP_END in callbacks:
             callbacks[STEP_END] = partial(_at_step_end, callbacks[STEP_END])
-        generators = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Generator)]
+        generators = session.generators_in(args, kwargs)
+        claim = GeneratorClaim(generators)
 
         def finish(returned: tuple[Any, list[torch.Tensor]]) -> Any:
-            for generator, state in zip(generators, returned[1], strict=True):
-                generator.set_state(state)
+            claim.leave(returned[1])
             return returned[0]
 
         # The workers' global seed follows from this process's, so that `torch.manual_seed` here repeats a picture.
         seed = generators[0].initial_seed() if generators else int(torch.randint(2**62, (), device="cpu"))
         work = partial(session.call_pipeline, args, kwargs, list(callbacks), preview_every)
-        call = PendingCall(work, seed=seed, on_progress=on_progress, callbacks=callbacks, finish=finish)
+        call = PendingCall(
+            work, seed=seed, on_progress=on_progress, callbacks=callbacks, finish=finish, generators=claim
+        )
         call.add_done_callback(lambda _, keep_alive=self: None)  # type: ignore[misc]
         return self._dispatcher.submit(call)
 

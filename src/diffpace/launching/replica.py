@@ -141,8 +141,10 @@ class Replica:
             raise self._death(rank) from None
 
     def _agreed(self, outcomes: dict[int, Done | Raised]) -> Any:
-        first, summaries = outcomes[0], {getattr(each, "summary", None) for each in outcomes.values()}
-        if len(summaries) > 1 and (error := self._disagreement(outcomes)):
+        """What all the ranks returned or raised. Errors count as the same by type, since a text may name its GPU."""
+        first = outcomes[0]
+        kinds = {outcome.kind if isinstance(outcome, Raised) else None for outcome in outcomes.values()}
+        if len(kinds) > 1 and (error := self._disagreement(outcomes)):
             raise error
         if isinstance(first, Raised):
             raise _error_in(first)

@@ -1,6 +1,6 @@
 """What an order's function is given on each rank, and the functions for a pipeline's call and its methods."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,7 +17,10 @@ from diffpace.launching.previews import previewing
 from diffpace.loading.build import Opened
 from diffpace.plan import Plan
 from diffpace.private.diffusers import interrupt
-from diffpace.trees import Arguments, leaves, positional_names
+from diffpace.trees import Arguments, leaves, map_leaves, positional_names
+
+_READ_ON_THE_HOST = ("sigmas", "timesteps")
+"""Schedulers hand these arguments to NumPy."""
 
 
 class Session(Observer):
@@ -62,11 +65,21 @@ class Session(Observer):
 
 
 def call_pipeline(
-    args: tuple[Any, ...], kwargs: Arguments, callbacks: list[str], preview_every: int | None, session: Session
+    args: tuple[Any, ...],
+    kwargs: Arguments,
+    callbacks: list[str],
+    preview_every: int | None,
+    session: Session,
+    generator_states: Sequence[torch.Tensor] = (),
 ) -> tuple[Any, list[torch.Tensor]]:
     """The output, and the states in which it has left the generators."""
     pipeline = session.opened.pipeline
+    generators = generators_in(args, kwargs)
+    for generator, state in zip(generators, generator_states, strict=True):
+        generator.set_state(state)
     given = positional_names(type(pipeline).__call__)[: len(args)]
+    args = (*moved_to(session.device, dict(zip(given, args, strict=False))).values(), *args[len(given) :])
+    kwargs = moved_to(session.device, kwargs)
     arguments = {name: value for name, value in session.opened.call.items() if name not in given} | kwargs
     with ExitStack() as stack:
         if preview_every:
@@ -74,7 +87,23 @@ def call_pipeline(
             stack.enter_context(previewing(pipeline, args, arguments, preview_every, show))
         relays = {name: partial(_at_step_end if name == STEP_END else _relay, session, name) for name in callbacks}
         output = pipeline(*args, **arguments, **relays)
-    return output, [leaf.get_state() for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Generator)]
+    return output, [generator.get_state() for generator in generators]
+
+
+def generators_in(args: tuple[Any, ...], kwargs: Arguments) -> list[torch.Generator]:
+    return [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Generator)]
+
+
+def moved_to(device: torch.device, arguments: Any) -> Any:
+    """Puts the tensors among some arguments on a rank's device.
+
+    The owner gets tensors back on the CPU, as from `encode_prompt`, and many pipelines use embeddings where they are.
+    """
+
+    def move(name: str, leaf: Any) -> Any:
+        return leaf.to(device) if isinstance(leaf, torch.Tensor) and name not in _READ_ON_THE_HOST else leaf
+
+    return arguments if device.type == "cpu" else map_leaves(move, arguments)
 
 
 def _relay(session: Session, name: str, *arguments: Any) -> None:
@@ -92,5 +121,7 @@ def _at_step_end(session: Session, name: str, pipeline: Any, step: int, timestep
 
 
 def call_method(name: str, args: tuple[Any, ...], kwargs: Arguments, session: Session) -> Any:
+    if not name.startswith("load_"):  # a loader places weights itself, and a rank may need only a shard of them
+        args, kwargs = moved_to(session.device, (args, kwargs))
     result = getattr(session.opened.pipeline, name)(*args, **kwargs)
     return None if result is session.opened.pipeline else result

@@ -78,7 +78,9 @@ def _carry_out(order: Order, session: Session) -> Any:
     work = unpack(order.work, session.device)
     torch.manual_seed(order.seed)
     with session.following(order.number):
-        return work(session)
+        if order.generator_states is None:
+            return work(session)
+        return work(session, unpack(order.generator_states))
 
 
 def _outcome(work: Callable[[], Any], session: Session) -> Done | Raised:
