@@ -22,9 +22,11 @@ import pytest
 from PIL import Image
 from safetensors.torch import save_file
 
+from diffpace.errors import RankError
 from diffpace.families import all_presets
-from diffpace.server.gate import Gate
+from diffpace.server.gate import Gate, error_response
 from diffpace.server.requests import Limits
+from diffpace.server.service import _as_api_error
 from tests import models
 from tests.commands.conftest import diffpace  # noqa: F401
 from tests.optimize.test_lora import lora_for
@@ -245,6 +247,12 @@ def test_a_killed_rank_fails_one_request_and_sigterm_waits_for_an_image(tmp_path
 def test_without_a_key_only_local_pages_and_programs_are_served(headers, status):
     refusal = Gate(None, SimpleNamespace(limits=Limits()), None)._refusal(headers)
     assert (refusal and refusal.status) == status
+
+
+@pytest.mark.parametrize(("error", "status", "retry"), [(ValueError(), 500, "false"), (RankError("Gone."), 503, None)])
+def test_clients_are_told_not_to_repeat_what_would_fail_again(error, status, retry):
+    response = error_response(_as_api_error(error))
+    assert (response.status_code, response.headers.get("x-should-retry")) == (status, retry)
 
 
 def test_refusals_before_anything_loads(diffpace, monkeypatch):  # noqa: F811

@@ -20,7 +20,10 @@ def is_loopback(host: str | None) -> bool:
 
 
 def error_response(error: ApiError) -> JSONResponse:
-    return JSONResponse(error.body(), error.status, {"Retry-After": "1"} if error.status in (429, 503) else None)
+    headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    if error.status == 500:  # OpenAI's client would send it twice more, and it would fail in the same way
+        headers["x-should-retry"] = "false"
+    return JSONResponse(error.body(), error.status, headers)
 
 
 class Gate:
