@@ -45,7 +45,7 @@ def pytest_configure(config):
     if wants_gpus(config):
         import torch
 
-        torch.backends.cudnn.allow_tf32 = False  # as in the commands' workers, so that fp32 means fp32
+        torch.backends.cudnn.allow_tf32 = False  # as when the commands compare, so that fp32 means fp32
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -64,6 +64,8 @@ class Job(Struct, frozen=True, kw_only=True):
     """Turn on a peer's slower mode for tokens and heads that the ranks do not divide."""
     timesteps: list[list[float]] | None = None
     """For each step, the values that a 16-bit run embedded. An fp32 run that is given them embeds the same."""
+    is_compared: bool = True
+    """Its output is held against another job's."""
     measures_rounding: bool = False
     """In 16 bits, also measure how far rounding moves the output. Exact plans are judged against that."""
     records_steps: bool = False

@@ -166,3 +166,13 @@ def test_the_python_example_under_torchrun(tmp_path):
     finished = torchrun(2, str(example))
     assert finished.returncode == 0, finished.stderr
     assert float(finished.stdout.split()[-1]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("command", "allowed"), [(["run"], True), (["bench", "--repeat", 1, "--warmup", 0], False)], ids=["run", "bench"]
+)
+def test_tf32_is_stocks_setting_except_while_comparing(diffpace, function_model, tmp_path, command, allowed):
+    note = "lambda *_: print(torch.backends.cudnn.allow_tf32, file=open({!r}, 'w'))".format(str(tmp_path / "tf32"))
+    model = function_model(f"pipe.vae.decoder.register_forward_pre_hook({note})")
+    assert diffpace(command[0], model, *command[1:], "--steps", 1).status == 0
+    assert (tmp_path / "tf32").read_text() == f"{allowed}\n"

@@ -79,7 +79,7 @@ def bench(
                 # Every other round runs backwards, so that a machine that slows down favours no plan.
                 for row in range(len(rows))[:: -1 if round_ % 2 else 1]:
                     sizes = grid.sizes_to_run(row, round_)
-                    job = _job(session.request, rows[row], sizes, round_)
+                    job = replace(_job(session.request, rows[row], sizes, round_), is_compared=compare)
                     if row == 0:
                         job = replace(job, offload=offload, measures_rounding=judges_exactness and round_ == 0)
                     for size, (ran, outcome) in zip(sizes, session.outcomes(job), strict=True):

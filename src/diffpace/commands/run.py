@@ -27,7 +27,7 @@ def run(request: Request, plan: Plan, out: Path | None, display: Display) -> Res
                 files.check_picture_file(path, video=session.findings.makes_video or shape.frames is not None)
             files.make_folder(out.parent)
         session.fetch_weights()
-        [(job, outcome)] = session.outcomes(Job(task="measure", request=request, plan=str(plan)))
+        [(job, outcome)] = session.outcomes(Job(task="measure", request=request, plan=str(plan), is_compared=False))
         case, output = read_case(job, shape, outcome, display)
         if output is not None and case.status == "ok":
             case.outputs = _write(output.pictures, out or files.dated_folder() / "image.png")

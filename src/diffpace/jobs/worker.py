@@ -11,7 +11,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 
@@ -63,7 +63,7 @@ def work(address: tuple[str, int], launch: str, logs: Path) -> None:
 
 
 def _run(job: Job, rank: Rank) -> None:
-    with collecting_plan_warnings(rank.warnings):
+    with collecting_plan_warnings(rank.warnings), _without_tf32() if _needs_true_fp32(job) else nullcontext():
         for index, report in enumerate(_TASKS[job.task](job, rank)):
             if rank.index == 0:
                 rank.channel.put(f"report/{index}", report)
@@ -75,12 +75,31 @@ def _run(job: Job, rank: Rank) -> None:
         rank.channel.put("done", True)
 
 
+def _needs_true_fp32(job: Job) -> bool:
+    """Whether the job's tensors are held against others more finely than TF32 rounds.
+
+    A bench in 16 bits is judged against its own rounding, so it times a VAE in fp32 as `run` would run it.
+    """
+    if job.task == "measure":
+        return job.is_compared and job.request.dtype == "fp32"
+    return job.task != "calibrate"
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Turns off TF32 in convolutions, where torch allows it. It rounds to 10 bits, and differently under each plan."""
+    was_allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = was_allowed
+
+
 def join_group(settings: PoolSettings, address: tuple[str, int], launch: str) -> torch.device:
     device = torch.device("cpu")
     if machine.gpus():
         device = torch.device("cuda", 0 if settings.share_gpu else int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-        torch.backends.cudnn.allow_tf32 = False  # it rounds to 10 bits, and so differently under each plan
     ranks = int(os.environ["LOCAL_WORLD_SIZE"])
     threads = settings.threads or max(machine.cores() // ranks, 1)
     if device.type == "cpu":
