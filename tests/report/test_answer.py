@@ -13,10 +13,13 @@ from diffpace.report.answer import answer
 from diffpace.report.bench import print_bench
 from diffpace.report.case_tables import cases_table
 from diffpace.report.exports import export
+from diffpace.report.page import save_page
 from diffpace.report.page.of_run import view_of_run
 from diffpace.report.savings import scale_savings
+from diffpace.report.spreadsheet import result_as_csv
 from diffpace.results.cases import join_rounds
-from diffpace.results.schema import STOCK, Case
+from diffpace.results.comparison import compare
+from diffpace.results.schema import STOCK, Case, OtherLoad
 from diffpace.traces.schema import Finding
 from tests.report.constructed import bench, quality
 
@@ -82,3 +85,24 @@ def test_the_answer_has_the_exact_plan_the_lossy_one_and_the_two_together():
     found = answer(bench(times, noise=0, changes={plan: {"devices": 2} for plan in times if "dp" in plan}))
     starts = ("dp=2 is 1.", "dp=2,cache=forecast is ", "On one device, cache=forecast is ")
     assert all(line.startswith(start) for line, start in zip([found.headline, *found.details], starts, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("slowed", "load", "words"),
+    [
+        ("engine=stock", OtherLoad(cpu=0.6), "kept stock waiting for a core for 60%"),
+        ("tp=2", OtherLoad(cpu=0.0, gpu=0.9), "used a GPU of tp=2 for 90%"),
+    ],
+)
+def test_other_load_takes_the_place_of_the_speed_up(tmp_path, slowed, load, words):
+    times = {"engine=stock": 6.0, "tp=2": 1.0}
+    busy, calm = (bench(times, noise=0, changes={slowed: {"other_load": met}}) for met in (load, OtherLoad(cpu=0.1)))
+    assert answer(calm).headline == f"tp=2 is {calm.cases[1].speedup:.2f}x as fast as stock"
+    assert answer(busy).headline.startswith("The machine was busy") and words in answer(busy).details[0]
+    console = Console(file=io.StringIO(), width=200)
+    print_bench(console, busy, tmp_path)
+    for shown in (console.file.getvalue(), save_page(busy, tmp_path, tmp_path / "report.html").read_text()):
+        assert "The machine was busy" in shown and f"{busy.cases[1].speedup:.2f}x" not in shown
+    assert [row["speedup"] for row in csv.DictReader(io.StringIO(result_as_csv(busy)))][1] == ""
+    gate = compare(busy, calm, 0.05)
+    assert not gate.passed and any("busy in the first run" in why for pair in gate.cases for why in pair.unjudged)

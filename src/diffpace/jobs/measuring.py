@@ -30,6 +30,7 @@ from diffpace.request import Job, Profiling, Shape
 from diffpace.results.exactness import Output
 from diffpace.results.schema import CachedCall, CacheUse, Case, GraphUse, Traffic
 from diffpace.workers import memory
+from diffpace.workers.other_load import LoadMeter, other_load
 from diffpace.workers.rank import Rank, RunProgress
 
 STAGES = ("encode", "denoise", "decode")
@@ -143,11 +144,15 @@ def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -
     in_16_bits = request.dtype != "fp32"
     draws = rounding.draws_for(shape.batch) if job.measures_rounding and in_16_bits else 0
     passes = count + draws + (request.profiling is not None)
+    meter = LoadMeter(rank.device, asks_gpu=(job.is_compared or count > 1) and not request.share_gpu)
     with peers.refusals(plan), decoded_sizes(pipeline) as decoded, observe(graphs := GraphLog()):
         for index in range(count):
             activity = "first run" if index == 0 else "warming up" if index < request.warmup else "timing"
             generate, output = prepare(index), None  # the last output is not part of this run's peak
             log, first, recorder = CacheLog(), rounding.FirstPrediction(), StepRecorder()
+            if index == request.warmup:
+                rank.barrier()  # so that every rank measures the same stretch of time
+                meter.start()
             with (
                 observe(RunProgress(rank, activity, index, passes, steps), log),
                 observe(first if in_16_bits else Observer(), recorder if job.records_steps else Observer()),
@@ -156,6 +161,8 @@ def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -
             runs.append(run)
             if place == 0 and (request.varies or index == count - 1):
                 made.append(Output(pictures_of(output), first.result(), recorder.products()))
+    rank.barrier()
+    usages = rank.gather(meter.stop())
     held = memory.peak_bytes(rank.device), memory.parameter_bytes(pipeline), memory.device_bytes(rank.device)
     made_by_rank = rank.gather(made)
     decisions = peers.cache_decisions(pipeline, steps or 0) if peers.is_peer(plan) and plan.cache else log.decisions
@@ -197,6 +204,7 @@ def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -
         first_run_seconds=slowest[0].seconds,
         seconds=[run.seconds for run in steady],
         median_seconds=median,
+        other_load=other_load(usages),
         stage_seconds={stage: statistics.median(run.stages[stage] for run in steady) for stage in STAGES},
         images_per_second=len(whole) / len(made) / median,
         peak_memory_bytes=peaks,

@@ -3,6 +3,7 @@
 from statistics import fmean
 from typing import NamedTuple
 
+from diffpace.report.case_tables import describe_load
 from diffpace.report.words import (
     SHARED_GPU,
     case_name,
@@ -14,7 +15,7 @@ from diffpace.report.words import (
     seconds,
     worst_name,
 )
-from diffpace.results.cases import by_size, can_be_ranked, is_timed
+from diffpace.results.cases import by_size, can_be_ranked, is_timed, met_other_load
 from diffpace.results.schema import Case, Result
 from diffpace.results.search import Goal, Search
 from diffpace.results.uncertainty import NOISY, ratio_interval
@@ -22,6 +23,7 @@ from diffpace.traces.schema import Analysis
 from diffpace.traces.units import format_bytes, format_time
 
 _VISIBLE_DECIBELS = 0.5
+_STOP_OTHER_LOAD = "That slows plans unequally. Stop them, and measure again."
 
 
 class Answer(NamedTuple):
@@ -74,8 +76,13 @@ def _benched(result: Result) -> Answer:
             return Answer(trouble, first_error, {}, bad=True)
         return Answer("No case ran to its end", first_error, {}, bad=True)
     if not fastest(passed):
-        lead = _by_pictures(passed)
-        return Answer(f"{trouble}; the timings mean nothing", lead.details, {}, bad=True) if trouble else lead
+        pictures, details = _by_pictures(passed)
+        return Answer(f"{trouble or pictures}; the timings mean nothing", [SHARED_GPU, *details], {}, bool(trouble))
+    if any(map(met_other_load, passed)):
+        pictures, details = _by_pictures(passed)
+        busy = "The machine was busy, so the timings are biased and give no speed-up"
+        details = [f"{describe_load(passed)} {_STOP_OTHER_LOAD}", f"{pictures}.", *details]
+        return Answer(trouble, [f"{busy}.", *details], {}, bad=True) if trouble else Answer(busy, details, {}, bad=True)
     lead = _by_speed(result.cases)
     if trouble:
         return Answer(trouble, [f"Of the rest, {lead.headline}.", *lead.details], {}, bad=True)
@@ -109,8 +116,8 @@ def _by_speed(all_cases: list[Case]) -> Answer:
     return Answer(headline, details, _figures(best))
 
 
-def _by_pictures(passed: list[Case]) -> Answer:
-    """For a run under --share-gpu, which is only a check."""
+def _by_pictures(passed: list[Case]) -> tuple[str, list[str]]:
+    """What a run whose timings do not count still shows: a sentence on the exact plans, and one for each other."""
     plans = [case for case in passed if not case.baseline]
     baseline = next((case for case in passed if case.baseline), None)
     agreeing = [case for case in plans if case.quality and not case.approximate]
@@ -121,7 +128,7 @@ def _by_pictures(passed: list[Case]) -> Answer:
         pictures = f"The pictures of {subject} agree with {case_name(baseline)}'s"
     else:
         pictures = "No exact plan's picture was checked"
-    return Answer(f"{pictures}; the timings mean nothing", [SHARED_GPU, *details], {})
+    return pictures, details
 
 
 def _verdicts(cases: list[Case]) -> list[tuple[Case, str]]:
@@ -146,6 +153,8 @@ def _verdicts(cases: list[Case]) -> list[tuple[Case, str]]:
 def _standing(case: Case, baseline: str) -> str:
     if case.speedup is None:
         return f"takes {seconds(case.median_seconds)}"
+    if case.biased:
+        return "was timed on a busy machine, which gives no speed-up"
     low, high = case.speedup_interval or (case.speedup, case.speedup)
     if low <= 1 <= high:
         return f"is not clearly {'faster' if case.speedup >= 1 else 'slower'} than {baseline} ({case.speedup:.2f}x)"
@@ -156,7 +165,7 @@ def _standing(case: Case, baseline: str) -> str:
 
 def _figures(case: Case) -> dict[str, str]:
     figures = {f"median of {counted(len(case.seconds), 'run')}": seconds(case.median_seconds) or ""}
-    if case.speedup and not case.baseline:
+    if case.speedup and not (case.baseline or case.biased):
         interval = case.speedup_interval and "95% interval {:.2f} to {:.2f}".format(*case.speedup_interval)
         figures[f"speed-up, {interval or 'from one timing each'}"] = f"{case.speedup:.2f}x"
     if case.peak_memory_bytes:
@@ -178,6 +187,8 @@ def _tuned(search: Search) -> Answer:
         f"The search was for {goal.objective} on {counted(goal.devices, 'device')}, with {' and '.join(limits)}. "
         f"It ran {counted(len(search.trials), 'trial')} in {seconds(search.seconds_spent)}."
     ]
+    if busy := search_under_load(search):
+        details.append(busy)
     if not search.finished:
         details.append("It has not finished. The same command takes it up again.")
     if search.best is None:
@@ -192,6 +203,13 @@ def _tuned(search: Search) -> Answer:
     if control := control_that_won(search):
         details.append(control)
     return Answer(f"The best plan {standing}{price}", details, _figures(case))
+
+
+def search_under_load(search: Search) -> str | None:
+    """Says so if other load biased the timings of the finalists, by which the best plan was chosen."""
+    if not any(map(met_other_load, search.cases)):
+        return None
+    return f"The machine was busy, so another plan may be the best. {describe_load(search.cases)} {_STOP_OTHER_LOAD}"
 
 
 def describe_floors(goal: Goal) -> str:

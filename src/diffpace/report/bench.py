@@ -10,7 +10,7 @@ from diffpace.report.case_tables import cases_table, computed_steps, remarks
 from diffpace.report.plan_tables import print_plan_table
 from diffpace.report.profiles import Profiles, traces_of
 from diffpace.report.words import SHARED_GPU, command_text, describe_model, describe_run, describe_size, seconds
-from diffpace.results.cases import by_size, identity
+from diffpace.results.cases import by_size, identity, met_other_load
 from diffpace.results.schema import Case, Result
 
 _FINDINGS = 2
@@ -36,7 +36,7 @@ def print_bench(console: Console, result: Result, folder: Path, profiles: Profil
                     print_plan_to_try(console, profile)
     if any(case.shared_gpu for case in result.cases):
         console.print(f"\n{answer(result).headline}. {SHARED_GPU}", style="bold", soft_wrap=True)
-    elif len(result.cases) > 1:
+    elif len(result.cases) > 1 or any(map(met_other_load, result.cases)):
         lead = answer(result)
         console.print("\n".join([f"\n{lead.headline}.", *lead.details]), style="bold", soft_wrap=True)
     for warning in result.warnings:
@@ -73,5 +73,6 @@ def _print_hits(console: Console, case: Case) -> None:
 
 def _print_tables(console: Console, cases: list[Case]) -> None:
     best = fastest([case for case in cases if not case.approximate])
+    best = None if any(map(met_other_load, cases)) else best
     styles = [_STYLES.get(case.status, "green" if case is best and not case.baseline else None) for case in cases]
     print_plan_table(console, cases_table(cases), styles)

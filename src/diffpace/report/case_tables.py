@@ -13,6 +13,7 @@ from diffpace.report.words import (
     size,
     status_name,
 )
+from diffpace.results.cases import BUSY, met_other_load
 from diffpace.results.schema import Case
 from diffpace.results.search import Point, Search, Trial
 from diffpace.results.uncertainty import spread
@@ -43,14 +44,17 @@ def _row(case: Case) -> Row:
 def speedup_or_status(case: Case) -> str | None:
     if case.status != "ok":
         return status_name(case.status)
+    if case.biased:
+        return "busy"
     return f"{case.speedup:.2f}x" if case.speedup and not case.shared_gpu else None
 
 
 def _time_cells(case: Case) -> Row:
     noise = f" ±{spread(case.seconds):.0%}" if case.seconds[1:] else ""
+    interval = None if case.biased else case.speedup_interval
     return {
         "Time": f"{seconds(case.median_seconds)}{noise}",
-        "95% interval": "{:.2f} to {:.2f}".format(*case.speedup_interval) if case.speedup_interval else None,
+        "95% interval": "{:.2f} to {:.2f}".format(*interval) if interval else None,
         "Of peak": None if case.share_of_peak is None else f"{case.share_of_peak:.1%}",
         "Load": seconds(case.load_seconds),
         "First run": seconds(case.first_run_seconds),
@@ -83,6 +87,15 @@ def remarks(cases: list[Case]) -> Iterator[tuple[str, str]]:
         elif case.error:
             yield case.status, f"{case.plan} {case.status}: {case.error}"
         yield from (("warning", f"{case.plan}: {warning}") for warning in case.warnings)
+
+
+def describe_load(cases: list[Case]) -> str:
+    """What other programs took from the case that lost the most. One of them must have met other load."""
+    loads = [(case, case.other_load) for case in cases if case.other_load and met_other_load(case)]
+    case, load = max(loads, key=lambda pair: max(pair[1].cpu or 0, pair[1].gpu or 0))
+    if (load.gpu or 0) >= BUSY:
+        return f"Other programs used a GPU of {case_name(case)} for {load.gpu:.0%} of the time."
+    return f"Other programs kept {case_name(case)} waiting for a core for {load.cpu:.0%} of its time."
 
 
 def computed_steps(case: Case) -> str | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from diffpace.report.answer import control_that_won, describe_floors, tuned_for
+from diffpace.report.answer import control_that_won, describe_floors, search_under_load, tuned_for
 from diffpace.report.bench import print_notes
 from diffpace.report.case_tables import PHASES, front_table
 from diffpace.report.estimates import reasons
@@ -34,7 +34,9 @@ def print_search(console: Console, search: Search, folder: Path) -> None:
         console.print("No plan met the goal.", style="red")
         return
     best = next(point for point in search.front if point.plan == search.best)
-    gain = f", {best.speedup:.2f}x the baseline's speed" if best.speedup else ""
+    if busy := search_under_load(search):
+        console.print(busy, style="yellow", soft_wrap=True)
+    gain = f", {best.speedup:.2f}x the baseline's speed" if best.speedup and not busy else ""
     quality = ""
     if best.approximate:
         worst = f" ({best.worst_psnr:.1f} in the worst image)" if best.worst_psnr else ""

@@ -59,7 +59,10 @@ def _row(result: Result, case: Case) -> dict[str, Any]:
         "worst_psnr": case.quality.worst.psnr if case.quality and case.quality.worst else None,
         "shared_gpu": case.shared_gpu,
         **{name: getattr(case.quality, name, None) for name in ("perceptual", "worst_perceptual")},
+        "biased": case.biased,
     }
+    if case.biased:
+        row |= {name: None for name in row if name.startswith("speedup")}
     if case.shared_gpu:  # whose timings mean nothing
         row |= {name: None for name in row if "second" in name or name.startswith("speedup")}
     return row

@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from diffpace.results.schema import Case
+from diffpace.results.schema import Case, OtherLoad
 from diffpace.results.uncertainty import ratio_interval, remarks_on_noise
+
+BUSY = 0.2
+"""The share of other load from which a case's times are not trusted."""
 
 
 class Identity(NamedTuple):
@@ -34,6 +37,17 @@ def is_timed(case: Case) -> bool:
 def can_be_ranked(case: Case) -> bool:
     """Whether it passed, and its times say something about its plan."""
     return case.status == "ok" and not case.shared_gpu
+
+
+def met_other_load(case: Case) -> bool:
+    """Whether other programs took so much of the cores or of a GPU that its times are not trusted."""
+    load = case.other_load
+    return load is not None and not case.shared_gpu and max(load.cpu or 0, load.gpu or 0) >= BUSY
+
+
+def trusted_speedup(case: Case) -> float | None:
+    """The speed-up that may be shown."""
+    return None if case.biased or case.shared_gpu else case.speedup
 
 
 def by_size(cases: list[Case]) -> list[list[Case]]:
@@ -73,16 +87,25 @@ def join_rounds(rounds: list[Case]) -> Case:
         case.images_per_second = case.batch / case.median_seconds
         case.stage_seconds = {name: median(each.stage_seconds[name] for each in timed) for name in first.stage_seconds}
         case.peak_memory_bytes = [max(peaks) for peaks in zip(*(each.peak_memory_bytes for each in timed), strict=True)]
+        case.other_load = _median_load([each.other_load for each in timed if each.other_load])
         if not case.shared_gpu:
             case.warnings += remarks_on_noise(case.seconds)
     return case
 
 
+def _median_load(rounds: list[OtherLoad]) -> OtherLoad | None:
+    """The median, as of the times, so that one disturbed round of three spoils nothing."""
+    cpu = [load.cpu for load in rounds if load.cpu is not None]
+    gpu = [load.gpu for load in rounds if load.gpu is not None]
+    return OtherLoad(cpu=median(cpu) if cpu else None, gpu=median(gpu) if gpu else None) if rounds else None
+
+
 def set_speedup(case: Case, baseline: Case) -> None:
     """There is none against an offloaded baseline, which is slow for want of memory, or for ranks on one GPU."""
-    case.speedup = case.speedup_interval = None
+    case.speedup, case.speedup_interval, case.biased = None, None, False
     if is_timed(case) and is_timed(baseline) and not (baseline.offloaded or baseline.shared_gpu or case.shared_gpu):
         assert case.median_seconds and baseline.median_seconds
         case.speedup = baseline.median_seconds / case.median_seconds
+        case.biased = met_other_load(case) or met_other_load(baseline)
         if not case.baseline:
             case.speedup_interval = ratio_interval(baseline, case, paired=True)

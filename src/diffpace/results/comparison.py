@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from diffpace.errors import InputError
-from diffpace.results.cases import identity, is_timed
+from diffpace.results.cases import identity, is_timed, met_other_load
 from diffpace.results.matching import Match, is_unfinished, match_cases
 from diffpace.results.schema import FORMAT, Case, Result, Status
 from diffpace.results.speed_gate import Outcome, Speed, judge_speeds
@@ -143,6 +143,9 @@ def _why_unjudged(pair: Pair, old: Case, new: Case, *, holds_only_times: bool) -
         return
     if old.shared_gpu or new.shared_gpu:
         yield "It ran under --share-gpu, where timings mean nothing, so its speed cannot be judged."
+    if met_other_load(old) or met_other_load(new):
+        run = "second" if met_other_load(new) else "first"
+        yield f"The machine was busy in the {run} run, so its speed cannot be judged. Stop other work, and repeat it."
     if (speed := pair.speed) and speed.outcome == "unsure" and speed.change > 0:
         if speed.bounds is None:
             yield f"It looks {speed.change:.0%} slower, from one timing on each side. Raise --repeat or --rounds."

@@ -107,6 +107,15 @@ class GraphUse(Struct, kw_only=True):
     uncaptured: int
 
 
+class OtherLoad(Struct, kw_only=True):
+    """What other programs took during a case's timed runs, as shares of the time. None where it cannot be seen."""
+
+    cpu: float | None = None
+    """In which they kept the ranks waiting for a core."""
+    gpu: float | None = None
+    """In which they used a rank's GPU."""
+
+
 class Case(Struct, kw_only=True):
     """One plan at one size. What was not measured is null or empty."""
 
@@ -135,6 +144,9 @@ class Case(Struct, kw_only=True):
     median_seconds: float | None = None
     speedup: float | None = None
     speedup_interval: tuple[float, float] | None = None
+    other_load: OtherLoad | None = None
+    biased: bool = False
+    """Other load slowed it or its baseline, so `speedup` is not the plan's."""
     stage_seconds: dict[str, float] = {}
     images_per_second: float | None = None
     share_of_peak: float | None = None

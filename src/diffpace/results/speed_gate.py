@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeGuard
 from msgspec import Struct
 
 from diffpace.results import slowdown
-from diffpace.results.cases import by_size, is_timed
+from diffpace.results.cases import by_size, is_timed, met_other_load
 from diffpace.results.matching import Match
 from diffpace.results.schema import Case, Result
 from diffpace.results.slowdown import Slowdown
@@ -51,7 +51,7 @@ def judge_speeds(matches: list[Match], before: Result, after: Result, limit: flo
 
 
 def _counts(case: Case | None) -> TypeGuard[Case]:
-    return case is not None and is_timed(case) and not case.shared_gpu
+    return case is not None and is_timed(case) and not case.shared_gpu and not met_other_load(case)
 
 
 def _of_baseline(baseline: _Timed, plans: list[_Timed], limit: float) -> Speed:

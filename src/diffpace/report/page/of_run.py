@@ -12,7 +12,7 @@ from diffpace.report.page.charts import Bar, Bars, Dot, Part, Plot, Series, colo
 from diffpace.report.page.of_profile import view_of_profile
 from diffpace.report.profiles import Profiles
 from diffpace.report.words import case_name, describe_size, plan_name, seconds
-from diffpace.results.cases import by_size, can_be_ranked, identity
+from diffpace.results.cases import by_size, can_be_ranked, identity, trusted_speedup
 from diffpace.results.comparison import INVISIBLE_PSNR
 from diffpace.results.schema import CachedCall, Case, Result
 from diffpace.results.search import Search
@@ -131,7 +131,7 @@ def _by_size(sizes: list[list[Case]]) -> Iterator[Plot]:
     for number, (name, placed) in enumerate(plans.items()):
         dots = [Dot(at, c.median_seconds or 0, f"{name}: {seconds(c.median_seconds)}") for at, c in placed]
         times.append(Series(name, colour(number), dots))
-        if dots := [_speedup(case, at) for at, case in placed if case.speedup and not case.baseline]:
+        if dots := [_speedup(case, at) for at, case in placed if trusted_speedup(case) and not case.baseline]:
             speedups.append(Series(name, colour(number), dots))
     yield Plot("Time by size", x, numeric_axis("time", (dot.y for each in times for dot in each.dots), _time), times)
     if speedups:
@@ -144,7 +144,7 @@ def _by_devices(sizes: list[list[Case]]) -> Iterator[Plot]:
         ran = [
             case
             for case in filter(can_be_ranked, cases)
-            if case.speedup and (case.baseline or case.devices != cases[0].devices)
+            if trusted_speedup(case) and (case.baseline or case.devices != cases[0].devices)
         ]
         if len(counts := sorted({case.devices for case in ran})) < 2:
             continue
