@@ -8,10 +8,11 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
 from diffpace.engine.parts import parts_of
 from diffpace.errors import InputError
+from diffpace.jobs.pictures import read_picture
 from diffpace.loading.build import Opened
 from diffpace.plan import Plan
 from diffpace.request import DEFAULT_PROMPT, Request, Shape
@@ -210,13 +211,5 @@ def _encoder_layers(pipeline: Any) -> dict[str, tuple[int, ...]]:
 
 
 def _open_picture(file: str | IO[bytes], size: tuple[int, int] | None) -> Image.Image:
-    try:
-        with Image.open(file) as opened:
-            picture = ImageOps.exif_transpose(opened)
-            if picture.mode.startswith("I"):  # a 16-bit depth map, which `convert` would clip to white
-                picture = Image.fromarray((np.asarray(picture) // 257).astype(np.uint8))
-            picture = picture.convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
-        name = file if isinstance(file, str) else "the upload"
-        raise InputError(f"Cannot read {name} as an image. Give a PNG, JPEG or WebP file.") from error
+    picture = read_picture(file)
     return picture.resize(size, Image.Resampling.LANCZOS) if size else picture

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from diffpace.api import install
 from diffpace.errors import InputError
 from diffpace.jobs.call_arguments import call_arguments, check_call, parameters_of, pictures_of
+from diffpace.jobs.pictures import read_opacity
 from diffpace.launching.session import Session
 from diffpace.loading.build import Opened
 from diffpace.loading.loras import load_lora
@@ -92,10 +93,9 @@ def _for_the_task(task: Task, session: Session) -> Opened:
 
 def _white_where_transparent(mask: bytes) -> Image.Image:
     """OpenAI's masks are transparent where the picture is to change, and diffusers' are white there."""
-    with Image.open(io.BytesIO(mask)) as opened:
-        if not opened.has_transparency_data:
-            raise InputError("The mask must be transparent where the picture is to change, and has no alpha channel.")
-        return ImageOps.invert(ImageOps.exif_transpose(opened).convert("RGBA").getchannel("A"))
+    if (opacity := read_opacity(io.BytesIO(mask))) is None:
+        raise InputError("The mask must be transparent where the picture is to change, and has no alpha channel.")
+    return ImageOps.invert(opacity)
 
 
 def _use_loras(loras: dict[str, float], session: Session) -> None:

@@ -8,9 +8,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
+from diffpace.errors import InputError
+from diffpace.jobs.pictures import picture_size
 from diffpace.request import Shape
 from diffpace.results.schema import Inputs
 from diffpace.server.generating import Task
@@ -129,10 +130,9 @@ class VideoFields(Fields):
 def check_picture(content: bytes, param: str) -> tuple[int, int]:
     """Its size, from its header alone, so that a small file cannot unpack into a huge picture."""
     try:
-        with Image.open(io.BytesIO(content), formats=("PNG", "JPEG", "WEBP")) as picture:
-            size = picture.size
-    except (OSError, Image.DecompressionBombError):
-        raise ApiError(400, f"{param} must be a PNG, JPEG or WebP file.", param=param) from None
+        size = picture_size(io.BytesIO(content), formats=("PNG", "JPEG", "WEBP"))
+    except InputError as error:
+        raise ApiError(400, f"{param}: {error}", param=param) from None
     if max(size) > _LARGEST_UPLOAD_SIDE:
         raise ApiError(400, f"{param} may have {_LARGEST_UPLOAD_SIDE} pixels a side at most.", param=param)
     return size
