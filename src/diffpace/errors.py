@@ -1,5 +1,12 @@
 """The errors that a user is meant to read: one or two lines with the cause and the fix, and no traceback."""
 
+import errno
+import re
+
+_NO_DEVICE_MEMORY = re.compile(r"(?i)(CUDA|HIP)( error:| failure \S+)? '?out of memory|CU\w+_STATUS_ALLOC_FAILED")
+_NO_HOST_MEMORY = re.compile(r"can('t|not) allocate memory|not enough memory|std::bad_alloc", re.IGNORECASE)
+_AMOUNT = re.compile(r"to allocate (\d[\d.]* \w+)")
+
 
 class InputError(ValueError):
     """The input was refused. Commands print the message and exit with status 2."""
@@ -19,3 +26,19 @@ class CaseError(RuntimeError):
 
 class RankError(RuntimeError):
     """A rank of a launched pipeline died, hung or failed alone. Its replica restarts, so the call can be made again."""
+
+
+def memory_shortage(error: BaseException | None) -> str | None:
+    """If the error or its cause is a failed allocation, words such as "ran out of GPU memory, asking for 2 GiB more".
+
+    torch gives only its caching allocator's failure a class of its own, so the others are known by their texts.
+    """
+    if error is None:
+        return None
+    text = str(error) if isinstance(error, RuntimeError | MemoryError) else ""
+    asked = f", asking for {amount[1]} more" if (amount := _AMOUNT.search(text)) else ""
+    if _NO_DEVICE_MEMORY.search(text) or type(error).__name__ == "OutOfMemoryError":
+        return f"ran out of GPU memory{asked}"
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM or _NO_HOST_MEMORY.search(text):
+        return f"ran out of memory{asked}"
+    return memory_shortage(error.__cause__)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from diffpace.results.schema import Inputs
-from diffpace.results.secrets import scrubbed
+from diffpace.results.secrets import scrubbed, scrubbed_text
 from tests import models
 
 TOKEN = "hf_" + "x" * 34
@@ -32,6 +32,54 @@ def test_what_counts_as_a_secret():
     assert clean.prompts == inputs.prompts
     assert clean.image == "https://<hidden>@example.org/a.png?size=2&access_token=<hidden>&v=1"
     assert clean.arguments == {"api_key": "<hidden>", "max_tokens": 5, "nested": {"Password": "<hidden>"}}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "refused {'api_key': 'SECRET', 'size': 2}",
+        '{"headers": {"Authorization": "SECRET"}, "accessToken": "SECRET"}',
+        'body: "{\\"client_secret\\": \\"SECRET\\"}"',
+        "[(b'x-api-key', b'SECRET'), (b'host', b'example.org')]",
+        "Client(token='SECRET', retries=2)",
+        "Authorization: SECRET",
+        "sent Bearer SECRET to the service",
+        "password: SECRET",
+        "Incorrect API key provided: SECRET",
+        "running fetch --token SECRET failed",
+        "403 for url https://example.org/a?sv=1&sig=SECRET&v=2",
+        "https://example.org/a?X-Amz-Credential=SECRET&key=SECRET",
+        "cannot reach postgres://SECRET@example.org/db",
+    ],
+)
+def test_secrets_as_errors_quote_them(text):
+    secret = "me:made-up/0001" if "@" in text else "made-up/0001"
+    assert scrubbed_text(text.replace("SECRET", secret)) == text.replace("SECRET", "<hidden>")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a secret 1920s-era bar",
+        "the ring bearer standing, signature: none",
+        "http://host:8080/a@b?size=2",
+        "max_tokens=5",
+    ],
+)
+def test_ordinary_text_stays(text):
+    assert scrubbed_text(text) == text
+
+
+def test_an_error_is_cleaned_before_it_is_cut(diffpace, function_model):
+    model = function_model("assert not dist.is_initialized(), '.' * 490 + 'correct-horse-battery'")
+    outcome = diffpace("bench", model, "--arg=api_key=correct-horse-battery", "--out=run")
+    for text in (Path("run/result.json").read_text(), Path("run/report.html").read_text(), outcome.out, outcome.err):
+        assert "AssertionError" in text and "correct-h" not in text
+
+
+def test_a_variable_that_holds_a_key_is_hidden_in_every_spelling(monkeypatch):
+    monkeypatch.setenv("SERVICE_KEY", "correct/horse")
+    assert scrubbed_text("correct/horse in /v1/correct%2Fhorse") == "<hidden> in /v1/<hidden>"
 
 
 class Trap:

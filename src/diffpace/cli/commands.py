@@ -26,7 +26,7 @@ from diffpace.cli import (
     verify,
 )
 from diffpace.cli.invocation import Invocation, invoked, is_rank_zero, tell_once, under_torchrun
-from diffpace.errors import CaseError, InputError
+from diffpace.errors import CaseError, InputError, memory_shortage
 
 _LOADERS_ARGUMENTS = {
     **{name: f"--{name}" for name in ("revision", "variant", "scheduler", "denoiser", "controlnet")},
@@ -87,7 +87,12 @@ def run_command(arguments: list[str]) -> int:
 
 def _run(arguments: list[str]) -> int:
     with invoked(arguments):
-        return app(arguments, exit_on_error=False, print_error=False) or 0
+        try:
+            return app(arguments, exit_on_error=False, print_error=False) or 0
+        except (MemoryError, OSError, RuntimeError) as error:
+            if isinstance(error, CaseError) or not (shortage := memory_shortage(error)):
+                raise
+            raise CaseError(f"The command {shortage}. Give it a smaller input, or more memory.") from None
 
 
 def _sweep(runs: list[Invocation]) -> int:

@@ -25,11 +25,13 @@ def invoked(arguments: list[str]) -> Iterator[None]:
 
 
 def command_to_repeat() -> list[str] | None:
-    """Without --out, which would be refused the second time."""
+    """Without --out, which would be refused the second time, and without secrets."""
+    from diffpace.results.secrets import scrubbed_text
+
     if (arguments := _arguments.get()) is None:
         return None
     kept = [each for each in take(arguments, "--out")[1] if each not in ("--json", "--resume")]
-    return [each.encode(errors="backslashreplace").decode() for each in kept]
+    return [scrubbed_text(each.encode(errors="backslashreplace").decode()) for each in kept]
 
 
 def take(arguments: list[str], option: str) -> tuple[list[str], list[str]]:

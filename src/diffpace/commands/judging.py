@@ -31,12 +31,14 @@ def read_case(job: Job, shape: Shape, outcome: bytes | Failure, display: Display
         asked |= {"steps": plan.steps or shape.steps, "approximate": not plan.is_exact}
         asked["shared_gpu"] = job.request.share_gpu
         case = Case(plan=job.plan, status=outcome.kind, error=outcome.message, **asked)  # type: ignore[arg-type]
-        return scrubbed(case), None
+        return scrubbed(case, job.request.inputs.arguments), None
     case = msgspec.json.decode(outcome, type=Case)
     case.offloaded, case.approximate = job.offload, not plan.is_exact
     case.shared_gpu = job.request.share_gpu
     case.warnings += _remarks_on_settings(case, plan)
-    output = Output.load(Path(case.outputs.pop()))
+    output = Output.load(file := Path(case.outputs.pop()))
+    for loaded in file.parent.glob(f"{file.stem}*.npy"):  # their space is given back once the output is dropped
+        loaded.unlink()
     if job.uneven:
         case.warnings.append(
             "The ranks do not divide the tokens or heads, so the peer ran in its mode for uneven ones."
@@ -48,7 +50,7 @@ def read_case(job: Job, shape: Shape, outcome: bytes | Failure, display: Display
     elif any(picture.max() < _BLACK for picture in output.pictures):
         case.status = "failed"
         case.error = "A picture is all black. That comes from a safety checker, or overflow in fp16: try --dtype bf16."
-    return scrubbed(case), output
+    return scrubbed(case, job.request.inputs.arguments), output
 
 
 def _remarks_on_settings(case: Case, plan: Plan) -> list[str]:

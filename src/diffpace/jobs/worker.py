@@ -21,13 +21,14 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from diffpace.distributed import collectives
-from diffpace.errors import InputError, PlanError, PlanWarning
+from diffpace.errors import InputError, PlanError, PlanWarning, memory_shortage
 from diffpace.jobs.measuring import measure_job
 from diffpace.jobs.probes import calibrate_job
 from diffpace.jobs.recording import record_job
 from diffpace.jobs.selftests import attention_job, collectives_job
-from diffpace.loading.sources import quieten_libraries
+from diffpace.loading.sources import is_function, quieten_libraries
 from diffpace.request import Job
+from diffpace.results.secrets import scrubbed_text
 from diffpace.workers import cpu_affinity, hang_dump, machine, memory
 from diffpace.workers.channel import Channel, Failure, PoolSettings
 from diffpace.workers.rank import Rank
@@ -46,7 +47,7 @@ def work(address: tuple[str, int], launch: str, logs: Path) -> None:
     collectives.FlightRecorder.record = hang_dump.start_recording(logs, int(os.environ["RANK"]))
     gc.freeze()  # or the collector would pause a timed run to look through the libraries' objects
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    channel = Channel(dist.TCPStore(*address), launch)
+    channel, job = Channel(dist.TCPStore(*address), launch), None
     try:
         device = join_group(msgspec.json.decode(channel.store.get("settings"), type=PoolSettings), address, launch)
         for number in itertools.count():
@@ -57,7 +58,7 @@ def work(address: tuple[str, int], launch: str, logs: Path) -> None:
             _run(job, Rank(dist.get_rank(), device, of_job))
         dist.destroy_process_group()
     except Exception as error:
-        channel.report_failure(_failure_of(error))
+        channel.report_failure(_failure_of(error, job))
         # The command ends the workers. Leaving now would make the other ranks fail too, and hide the cause.
         threading.Event().wait()
 
@@ -78,10 +79,11 @@ def _run(job: Job, rank: Rank) -> None:
 def _needs_true_fp32(job: Job) -> bool:
     """Whether the job's tensors are held against others more finely than TF32 rounds.
 
-    A bench in 16 bits is judged against its own rounding, so it times a VAE in fp32 as `run` would run it.
+    A bench in 16 bits is judged against its own rounding, so it times a VAE in fp32 as `run` would run it. A
+    function's pipeline may turn out to be in fp32.
     """
     if job.task == "measure":
-        return job.is_compared and job.request.dtype == "fp32"
+        return job.is_compared and (job.request.dtype == "fp32" or is_function(job.request.model))
     return job.task != "calibrate"
 
 
@@ -136,11 +138,16 @@ def collecting_plan_warnings(collected: list[str]) -> Iterator[None]:
         yield
 
 
-def _failure_of(error: Exception) -> Failure:
+def _failure_of(error: Exception, job: Job | None) -> Failure:
+    given = job.request.inputs.arguments if job else None
+    text, rank = scrubbed_text(str(error), given), os.environ["RANK"]
     if isinstance(error, InputError):
-        return Failure("refused" if isinstance(error, PlanError) else "input", str(error))
-    summary = f"Rank {os.environ['RANK']}: {type(error).__name__}: {' '.join(str(error).split())[:500]}"
-    return Failure("failed", summary, traceback.format_exc())
+        return Failure("refused" if isinstance(error, PlanError) else "input", text)
+    if shortage := memory_shortage(error):
+        advice = "Lower --size, --frames or --batch, or see which plans fit with diffpace estimate."
+        return Failure("failed", f"Rank {rank} {shortage}. {advice}")
+    summary = f"Rank {rank}: {type(error).__name__}: {' '.join(text.split())[:500]}"
+    return Failure("failed", summary, scrubbed_text(traceback.format_exc(), given))
 
 
 def _end_with_parent() -> None:

@@ -8,6 +8,7 @@ from typing import Protocol
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from diffpace.report.terminal import error_console
+from diffpace.results.secrets import scrubbed_text
 
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_TO_AVERAGE = 300
@@ -26,7 +27,7 @@ class Display:
 
     def log(self, text: str) -> None:
         if text.strip():
-            self.console.print(text.rstrip(), soft_wrap=True)
+            self.console.print(scrubbed_text(text.rstrip()), soft_wrap=True)
 
     @contextmanager
     def task(self, title: str) -> Iterator[Update]:

@@ -16,6 +16,7 @@ import numpy as np
 
 from diffpace.errors import InputError
 from diffpace.results.schema import Case, Result
+from diffpace.results.secrets import scrubbed_fields
 
 RESULT = "result.json"
 ANALYSIS = "analysis.json"
@@ -30,7 +31,8 @@ _NAME = 160
 
 
 def to_json(document: msgspec.Struct) -> str:
-    return msgspec.json.format(msgspec.json.encode(document), indent=2).decode()
+    """The text that is stored or printed for a document, without any secret."""
+    return msgspec.json.format(msgspec.json.encode(scrubbed_fields(document)), indent=2).decode()
 
 
 def write_result(result: Result, folder: Path) -> None:

@@ -23,6 +23,7 @@ from diffpace.report.words import command_text, describe_environment, describe_r
 from diffpace.results.files import replace_file
 from diffpace.results.schema import Result
 from diffpace.results.search import Estimates, Search
+from diffpace.results.secrets import scrubbed
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _SIGNATURE = b'<meta name="generator" content="diffpace'
@@ -34,14 +35,14 @@ def save_page(stored: Result | Profile, folder: Path, path: Path, profiles: Prof
     if isinstance(stored, Profile):
         return replace_file(path, _render("analysis.html", **_of_analysis(stored)))
     profiles = profiles_of(stored, folder) if profiles is None else profiles
-    return replace_file(path, _render("run.html", **_of_run(stored, folder, profiles)))
+    return replace_file(path, _render("run.html", **_of_run(scrubbed(stored), folder, profiles)))
 
 
 def save_estimates(found: Estimates, path: Path, command: list[str] | None) -> Path:
     from diffpace.report.page.of_estimates import view_of_estimates
 
     check_page_file(path)
-    view = view_of_estimates(found)
+    view = view_of_estimates(scrubbed(found))
     return replace_file(path, _render("estimate.html", **view, command=command and command_text(command)))
 
 
