@@ -14,6 +14,7 @@ import msgspec
 import psutil
 import torch
 
+from diffpace import container
 from diffpace.request import Dtype
 from diffpace.results.schema import Device, Environment, Setup
 
@@ -59,7 +60,7 @@ def why_gpus_are_unusable() -> str | None:
 
 def cores() -> int:
     """The physical cores that this process may use."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = container.processors()
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
@@ -71,7 +72,7 @@ def default_dtype() -> Dtype:
 
 def describe_environment(machines: int) -> Environment:
     versions = {"python": platform.python_version()} | _versions(_PACKAGES)
-    devices = [Device(kind="cpu", name=_processor(), memory_bytes=psutil.virtual_memory().total)]
+    devices = [Device(kind="cpu", name=_processor(), memory_bytes=container.memory_bytes())]
     if gpus():
         versions["cuda" if torch.version.cuda else "hip"] = str(torch.version.cuda or torch.version.hip)
         if torch.distributed.is_nccl_available():
