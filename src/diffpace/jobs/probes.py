@@ -9,13 +9,13 @@ from functools import partial
 from itertools import cycle
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from diffusers.models.attention import BasicTransformerBlock
 from msgspec import Struct
 
+from diffpace import container
 from diffpace.distributed.collectives import Axis
 from diffpace.layers.gelu import gelu_by_sigmoid
 from diffpace.private.torch import TorchDispatchMode
@@ -74,7 +74,7 @@ def calibrate_job(job: Job, rank: Rank) -> Iterator[Timings | None]:
     series = defaultdict(list)
     for (name, size), seconds_by_turn in samples.items():
         series[name].append((size, _in_the_long_run(seconds_by_turn)))
-    total = psutil.virtual_memory().total // int(os.environ["LOCAL_WORLD_SIZE"])
+    total = container.memory_bytes() // int(os.environ["LOCAL_WORLD_SIZE"])
     if rank.device.type == "cuda":
         torch.cuda.empty_cache()
         total, reserved = torch.cuda.mem_get_info(rank.device)[1], memory.device_bytes(rank.device) or 0
