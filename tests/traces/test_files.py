@@ -4,8 +4,9 @@ import gzip
 import json
 import shutil
 
-import joblib
+import psutil
 import pytest
+from joblib.externals import loky
 
 from diffpace.errors import InputError
 from diffpace.traces import analyze, workers
@@ -226,10 +227,12 @@ def test_workers_give_the_same_analysis_and_pass_on_refusals(tmp_path, monkeypat
     alone = analyze(folder)
     started = []
     monkeypatch.setattr(workers, "_BYTES_PER_WORKER", 1)
-    monkeypatch.setattr(workers.os, "sched_getaffinity", lambda _: {0, 1, 2}, raising=False)
-    monkeypatch.setattr(joblib, "Parallel", lambda count, pool=joblib.Parallel: started.append(count) or pool(count))
+    monkeypatch.setattr(workers.container, "processors", lambda: 3)
+    pool = loky.ProcessPoolExecutor
+    monkeypatch.setattr(loky, "ProcessPoolExecutor", lambda count, **more: started.append(count) or pool(count, **more))
     assert analyze(folder) == alone
     assert started == [3]
+    assert not [child for child in psutil.Process().children() if "popen_loky" in " ".join(child.cmdline())]
     with (folder / "rank1.trace.json").open("a") as file, (folder / "rank2.trace.json").open() as other:
         shutil.copyfileobj(other, file)
     with pytest.raises(InputError, match=r"rank1\.trace\.json goes on after its end"):

@@ -14,6 +14,7 @@ import pytest
 
 from diffpace.errors import InputError
 from diffpace.results import files
+from tests.test_lifetime import soon
 
 ROOT = Path(__file__).parents[2]
 SHORT = ["--steps", "2", "--warmup", "0", "--repeat", "1"]
@@ -30,7 +31,7 @@ def on_rank_1(fault):
     [
         ("1 / 0", "Rank 1: ZeroDivisionError"),
         ("os.kill(os.getpid(), signal.SIGKILL)", "Rank 1 was ended by SIGKILL"),
-        ("torch.empty(2**60, dtype=torch.uint8)", "Rank 1: RuntimeError: [enforce fail at alloc_cpu"),
+        ("torch.empty(2**60, dtype=torch.uint8)", f"Rank 1 ran out of memory, asking for {2**60} bytes more. Lower"),
         ("args[0].fill_(torch.nan)", "The output holds NaN"),
     ],
 )
@@ -104,7 +105,7 @@ def test_a_run_that_is_ended_leaves_no_worker_and_resumes(diffpace, function_mod
             os.killpg(command.pid, signal.SIGKILL)
     left = psutil.wait_procs(family, timeout=1)[1]
     assert [process for process in left if process.status() != psutil.STATUS_ZOMBIE] == []
-    assert number == signal.SIGKILL or not list(scratch.glob("diffpace-*"))
+    assert soon(lambda: not [*scratch.glob("diffpace-*"), *scratch.glob("pymp-*")])
 
     [stock] = json.loads(Path("run/result.json").read_text())["cases"]
     assert stock["status"] == "ok"

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn, TypeVar
 
-from diffpace.errors import InputError
+from diffpace.errors import CaseError, InputError
+from diffpace.lifetime import end_with_parent
 
 Value = TypeVar("Value")
 
@@ -16,8 +17,9 @@ Value = TypeVar("Value")
 @contextmanager
 def forked(function: Callable[[], Value]) -> Iterator[Callable[[], Value]]:
     """Yields a function that waits for the result, or raises the refusal. The process must have only one thread."""
-    reading, writing = os.pipe()
+    parent, (reading, writing) = os.getpid(), os.pipe()
     if not (child := os.fork()):
+        end_with_parent(parent)
         os.close(reading)
         _answer(function, writing)
     os.close(writing)
@@ -27,9 +29,11 @@ def forked(function: Callable[[], Value]) -> Iterator[Callable[[], Value]]:
         nonlocal status
         reply = pipe.read()
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if status == -signal.SIGKILL:
+            raise CaseError("The process that worked in the background was killed, most likely for lack of memory.")
         if status:
             raise RuntimeError(f"The process that worked in the background ended with status {status}.")
-        if isinstance(answer := pickle.loads(reply), InputError):
+        if isinstance(answer := pickle.loads(reply), InputError | MemoryError):
             raise answer
         return answer
 
@@ -50,6 +54,8 @@ def _answer(function: Callable[[], object], writing: int) -> NoReturn:
             answer = function()
         except InputError as error:
             answer = error
+        except MemoryError as error:
+            answer = MemoryError(str(error))
         with os.fdopen(writing, "wb") as pipe:
             pickle.dump(answer, pipe)
         status = 0

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -23,6 +22,7 @@ from diffpace.jobs import rounding
 from diffpace.jobs.call_arguments import call_arguments, check_call, deals_images, default_steps, pictures_of
 from diffpace.jobs.loading import load
 from diffpace.jobs.resizing import decoded_sizes, remarks_on_resizing
+from diffpace.lifetime import scratch_folder
 from diffpace.loading import peers
 from diffpace.loading.build import Opened
 from diffpace.plan import Plan
@@ -257,7 +257,7 @@ def _profiled(generate: Callable[[], Any], rank: Rank, options: Profiling) -> tu
             _line_up(rank)
             generate()
         return None
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         with profile(folder, **settings) as path:
             _line_up(rank)
             generate()

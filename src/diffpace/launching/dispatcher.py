@@ -1,19 +1,18 @@
 """A queue of calls, and for each replica a thread that takes the next, and starts its ranks again when they fail."""
 
 import itertools
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffpace.launching.generators import GeneratorClaim
 from diffpace.launching.messages import Callbacks, Order, Progress, Question, Setup, pack, unpack
 from diffpace.launching.replica import Replica
+from diffpace.lifetime import scratch_folder
 from diffpace.workers.processes import Seat
 
 _IDLE_POLL_SECONDS = 0.5
@@ -97,7 +96,8 @@ class Change(NamedTuple):
 class Dispatcher:
     def __init__(self, setup: Setup, replicas: int, timeout: float) -> None:
         """Returns once every replica has loaded the model."""
-        self._timeout, self._scratch = timeout, tempfile.TemporaryDirectory(prefix="diffpace-")
+        self._timeout, self._cleanup = timeout, ExitStack()
+        scratch = self._cleanup.enter_context(scratch_folder())
         self._condition, self._one_change_at_a_time = threading.Condition(), threading.RLock()
         self._queue: deque[PendingCall] = deque()
         self._running = 0
@@ -109,7 +109,7 @@ class Dispatcher:
             Replica(
                 setup,
                 [Seat(rank, index * ranks + rank, ranks, replicas * ranks) for rank in range(ranks)],
-                Path(self._scratch.name, str(index)),
+                scratch / str(index),
                 lambda: self.is_closed,
             )
             for index in range(replicas)
@@ -175,7 +175,7 @@ class Dispatcher:
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
-        self._scratch.cleanup()
+        self._cleanup.close()
 
     def _check_thread(self) -> None:
         if threading.current_thread() in self._threads:

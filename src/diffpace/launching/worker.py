@@ -7,11 +7,9 @@ import diffpace.quiet  # noqa: F401
 
 # isort: split
 
-import ctypes
 import gc
 import os
 import queue
-import signal
 import sys
 import threading
 import traceback
@@ -27,17 +25,15 @@ from diffpace.distributed import collectives
 from diffpace.jobs.worker import collecting_plan_warnings, join_group
 from diffpace.launching.messages import Cancel, Done, Order, Raised, Setup, pack, unpack
 from diffpace.launching.session import Session
+from diffpace.lifetime import end_with_parent
 from diffpace.loading.build import from_function
 from diffpace.loading.pipeline import load_pipeline
 from diffpace.plan import Plan
 from diffpace.workers import hang_dump, machine
 
-_PR_SET_PDEATHSIG = 1
-
 
 def main(descriptor: int, store_port: int, logs: Path) -> None:
-    if sys.platform == "linux":  # even a rank that is stopped, or stuck in a kernel, then ends with its owner
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()
     collectives.FlightRecorder.record = hang_dump.start_recording(logs, int(os.environ["RANK"]))
     connection = Connection(descriptor)
     setup: Setup = connection.recv()

@@ -1,7 +1,10 @@
 """Reads large traces in parallel."""
 
 import os
+from itertools import repeat
 
+from diffpace import container
+from diffpace.lifetime import end_with_parent
 from diffpace.traces.readers.sources import Source
 from diffpace.traces.summary import Options, Summary, summarize_source
 
@@ -11,11 +14,17 @@ _BYTES_PER_WORKER = 32 << 20  # reading less than this takes no longer than star
 
 def summarize_all(sources: list[Source], options: Options) -> list[list[Summary]]:
     """The summaries of each source, in their order."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = min(cores, _MAX_WORKERS, len(sources), sum(source.size for source in sources) // _BYTES_PER_WORKER)
-    if count <= 1:
+    count = min(_MAX_WORKERS, len(sources), sum(source.size for source in sources) // _BYTES_PER_WORKER)
+    if count <= 1 or (count := min(count, container.processors())) == 1:
         return [summarize_source(source, options) for source in sources]
     # Unlike multiprocessing, joblib neither forks a process that may have torch's threads nor runs the caller's script.
-    import joblib
+    # Its `Parallel` would keep the workers for later, with the command's output open.
+    from joblib.externals.loky import ProcessPoolExecutor
 
-    return joblib.Parallel(count)(joblib.delayed(summarize_source)(source, options) for source in sources)
+    pool = ProcessPoolExecutor(
+        count, initializer=end_with_parent, initargs=(os.getpid(),), env={"OPENBLAS_NUM_THREADS": "1"}
+    )
+    try:
+        return list(pool.map(summarize_source, sources, repeat(options)))
+    finally:
+        pool.shutdown(kill_workers=True)

@@ -7,18 +7,17 @@ a peer's patches end with it.
 
 import os
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from importlib.metadata import version
-from pathlib import Path
 
 import msgspec
 import torch.distributed as dist
 
 from diffpace.errors import CaseError, InputError
+from diffpace.lifetime import scratch_folder
 from diffpace.plan import Plan
 from diffpace.request import Job
 from diffpace.workers import heartbeat, processes
@@ -44,7 +43,7 @@ class Launcher:
         self._stack = ExitStack()
 
     def __enter__(self) -> "Launcher":
-        self.scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="diffpace-")))
+        self.scratch = self._stack.enter_context(scratch_folder())
         if self.under_torchrun:
             self._store, self.rank, self.world = next(dist.rendezvous("env://"))
             self._address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
