@@ -10,8 +10,9 @@ from functools import partial
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from diffpace.errors import InputError, RankError
+from diffpace.errors import InputError, RankError, memory_shortage
 from diffpace.launching.dispatcher import Dispatcher, PendingCall
+from diffpace.results.secrets import scrubbed_text
 from diffpace.server import generating
 from diffpace.server.generating import Task
 from diffpace.server.requests import ApiError, Limits
@@ -91,8 +92,11 @@ def _as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, CancelledError):
         return ApiError(499, "The request was cancelled.", code="cancelled")
     if isinstance(error, InputError):
-        return ApiError(400, str(error))
+        return ApiError(400, scrubbed_text(str(error)))
+    if shortage := memory_shortage(error):
+        return ApiError(500, f"The server {shortage}. Ask for a smaller size, or fewer images.", code="out_of_memory")
     if isinstance(error, RankError):
-        return ApiError(503, f"{str(error).splitlines()[0]} Its replica restarts; try again.", code="rank_failed")
+        cause = scrubbed_text(str(error)).splitlines()[0]
+        return ApiError(503, f"{cause} Its replica restarts; try again.", code="rank_failed")
     reason = str(error) if isinstance(error, FloatingPointError) else f"The pipeline raised {type(error).__name__}."
     return ApiError(500, f"{reason} The server's log has the details.")

@@ -12,6 +12,7 @@ from diffusers.utils import export_to_video
 from PIL import Image
 
 from diffpace.launching.dispatcher import PendingCall
+from diffpace.lifetime import remove_when_closed
 from diffpace.server.generating import Task
 from diffpace.server.requests import ApiError
 from diffpace.server.service import Service
@@ -41,6 +42,7 @@ class Videos:
     def __init__(self, service: Service, fps: int) -> None:
         self._service, self.fps = service, fps
         self._folder = tempfile.TemporaryDirectory(prefix="diffpace-videos-")
+        remove_when_closed(Path(self._folder.name))  # also if the server is killed
         self.jobs: dict[str, VideoJob] = {}
 
     def frames_in(self, seconds: float) -> int:
