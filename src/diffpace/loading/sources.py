@@ -1,6 +1,7 @@
 """Where a model comes from: a preset, a function, the package, a folder or the Hub."""
 
 import re
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from diffpace.families import all_presets
 from diffpace.paths import at_home
 from diffpace.request import DEFAULT_MODEL
 from diffpace.results.schema import Model
+from diffpace.results.secrets import scrubbed_text
 
 PRESET = "random:"
 _SHIPPED = {DEFAULT_MODEL: Path(__file__).parents[1] / "flux-mini"}
@@ -102,6 +104,16 @@ def explained(name: str) -> Iterator[None]:
         raise
     except (OSError, ValueError, ImportError, SafetensorError, hub_errors.EntryNotFoundError) as error:
         raise InputError(_explain(name, error)) from error
+    except Exception as error:
+        if not _is_from_a_transfer(error):
+            raise
+        raise InputError(_explain(name, error)) from error
+
+
+def _is_from_a_transfer(error: BaseException) -> bool:
+    """Whether it arose while the Hub's library fetched something. Its HTTP clients and Xet share no class of errors."""
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return not modules.isdisjoint(("huggingface_hub.file_download", "huggingface_hub.hf_api"))
 
 
 def _explain(name: str, error: BaseException) -> str:
@@ -121,6 +133,11 @@ def _explain(name: str, error: BaseException) -> str:
     if missing := re.search(r"requires the (\w+) library|No module named '(\w+)", text):
         package = (missing[1] or missing[2]).lower()
         return f"{name} needs the package {package}, which is not installed. Run: pip install {package}"
+    if _is_from_a_transfer(error) and not isinstance(error, ValueError):
+        return (
+            f"The download of {name} did not finish: {scrubbed_text(text)[:300] or type(error).__name__}\n"
+            "Check the network and the disk's free space, and try again. The files that arrived whole are kept."
+        )
     return f"Cannot load {name}: {text[:400]}"
 
 
