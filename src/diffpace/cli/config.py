@@ -100,7 +100,13 @@ def _values(name: str, value: Any, file: Path) -> list[Any]:
         return [f"{key}={json.dumps(each, default=str)}" for key, each in value.items()]
     values = value if isinstance(value, list) else [value]
     if name == "plan":
-        values = [plan for each in values for plan in (_plans(each) if isinstance(each, dict) else [each])]
+        grids = [_choices(each) if isinstance(each, dict) else None for each in values]
+        if (count := sum(math.prod(map(len, grid or [])) for grid in grids)) > _MOST_RUNS:
+            raise InputError(f"{file} lists {count} plans, and the limit is {_MOST_RUNS}. Shorten a list.")
+        spelt = [
+            [each] if grid is None else map(",".join, product(*grid)) for each, grid in zip(values, grids, strict=True)
+        ]
+        values = [plan for plans in spelt for plan in plans]
     if name == "size" and len(values) == 2 and all(type(each) is int for each in values) and values[0] > values[1]:
         raise InputError(
             f'{file}: size = {values} could be one size or two. Write "{values[0]}x{values[1]}", or {values[::-1]}.'
@@ -110,8 +116,8 @@ def _values(name: str, value: Any, file: Path) -> list[Any]:
     return values
 
 
-def _plans(grid: dict[str, Any]) -> list[str]:
-    """Every combination of a table of plan keys. `cache.fn = 1` makes `cache` a table, which so stands for "on"."""
+def _choices(grid: dict[str, Any]) -> list[list[str]]:
+    """For each key of a table of plans, its spellings. `cache.fn = 1` makes `cache` a table, which stands for "on"."""
     choices: list[list[str]] = []
 
     def add(key: str, value: Any) -> None:
@@ -129,7 +135,7 @@ def _plans(grid: dict[str, Any]) -> list[str]:
 
     for key, value in grid.items():
         add(key, value)
-    return [",".join(items) for items in product(*choices)]
+    return choices
 
 
 def _tokens(option: Argument, value: Any, file: Path) -> list[str]:
