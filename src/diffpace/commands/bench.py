@@ -47,6 +47,8 @@ def bench(
     with lead(request, rows, display) as session:
         if session is None:
             return None
+        for row, plan in enumerate(rows):
+            session.check_fits(plan, offloaded=offload and row == 0)
         if floors.measures_perceptual:
             with display.task(f"loading {perceptual.NETWORK}"):
                 perceptual.load_network()

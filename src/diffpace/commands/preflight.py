@@ -1,7 +1,8 @@
 """Everything that can be refused before a weight is fetched or read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from diffpace.commands.fitting import Footprint, check_pictures_fit, footprint_of
 from diffpace.engine.parts import parts_of
 from diffpace.errors import InputError
 from diffpace.instruments.profiling import check_activities, check_nvtx
@@ -24,6 +25,7 @@ class Findings:
     pipeline: str | None = None
     """Its class. None where only running the user's function would tell."""
     makes_video: bool = False
+    footprint: Footprint = field(default_factory=Footprint)
 
 
 def check_devices(plans: list[Plan], threads: int | None, launcher: Launcher, *, share_gpu: bool = False) -> list[str]:
@@ -67,6 +69,7 @@ def _check_sharing(plan: Plan, launcher: Launcher) -> None:
 
 def check_request(request: Request, plans: list[Plan]) -> Findings:
     check_files(request.model, request.inputs)
+    check_pictures_fit(request)
     for plan in plans:
         peers.check_installed(plan)
         check_machine(plan)
@@ -89,4 +92,4 @@ def check_request(request: Request, plans: list[Plan]) -> Findings:
         window = request.profiling and request.profiling.steps
         if steps and window and window[0] >= steps:
             raise InputError(f"--profile-steps starts at step {window[0]}, and the steps are 0 to {steps - 1}.")
-    return Findings(type(pipeline).__name__, "num_frames" in parameters_of(pipeline))
+    return Findings(type(pipeline).__name__, "num_frames" in parameters_of(pipeline), footprint=footprint_of(pipeline))

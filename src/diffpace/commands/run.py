@@ -22,6 +22,7 @@ def run(request: Request, plan: Plan, out: Path | None, display: Display) -> Res
         if session is None:
             return None
         request, shape = session.request, session.request.shapes[0]
+        session.check_fits(plan)
         if out is not None:
             for path in files.numbered(out, shape.batch):
                 files.check_picture_file(path, video=session.findings.makes_video or shape.frames is not None)

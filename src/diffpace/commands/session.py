@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from msgspec.structs import astuple, replace
 
-from diffpace.commands import preflight
+from diffpace.commands import fitting, preflight
 from diffpace.errors import InputError
 from diffpace.loading import peers, sources
 from diffpace.loading.overrides import RANDOM_CONTROLNET
@@ -33,6 +33,11 @@ class Session:
         is_random = request.model.name.startswith(sources.PRESET) or request.model.controlnet == RANDOM_CONTROLNET
         model = replace(request.model, pipeline=self.findings.pipeline, random_weights=is_random)
         self.request = replace(request, model=model)
+
+    def check_fits(self, plan: Plan, *, offloaded: bool = False) -> None:
+        """Refuses a plan that needs more memory than its devices have."""
+        footprint = self.findings.footprint
+        fitting.check_plan_fits(self.request, footprint, plan, machines=self.launcher.machines, offloaded=offloaded)
 
     def fetch_weights(self) -> None:
         """Apart from loading, so that the first plan's load time holds no download."""

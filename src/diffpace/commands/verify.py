@@ -26,6 +26,8 @@ def verify(request: Request, plan: Plan, display: Display, *, baseline: str | No
     with lead(request, [reference, plan], display) as session:
         if session is None:
             return None
+        session.check_fits(plan)
+        session.check_fits(reference, offloaded=is_offloaded(baseline))
         session.fetch_weights()
         verifier = Verifier(partial(_record, session))
         verdict = verifier.verify(session.request, plan, reference, offload=is_offloaded(baseline))
