@@ -28,6 +28,8 @@ from diffpace.results.schema import Model
 @dataclass
 class Opened:
     pipeline: Any
+    checksum: str | None = field(default=None, kw_only=True)
+    """Of a function's weights, before any plan has changed them."""
     sources: dict[nn.Module, Source] = field(default_factory=dict)
     """The modules that are still on the meta device, each with the source of its weights."""
     call: Mapping[str, Any] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """Loading a model under a plan. A refusal names the field of `Model`, or the argument, that is at fault."""
 
 import os
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from diffpace.engine.parts import Denoiser, Part, is_denoiser
 from diffpace.loading import overrides, peers
 from diffpace.loading.build import Opened, open_pipeline
 from diffpace.loading.loras import fuse_loras
+from diffpace.loading.sources import is_function
 from diffpace.loading.weights import materialize
 from diffpace.optimize.offload.technique import Offload
 from diffpace.plan import Plan
@@ -67,6 +69,7 @@ def load_pipeline(
     opened = opened or open_pipeline(model, dtype, keep_on_meta)
     _adjust(opened, model, dtype, from_image=from_image, weights=True)
     pipeline = opened.pipeline
+    opened.checksum = _checksum_of_weights(pipeline) if is_function(model) else None
     if int(os.environ.get("LOCAL_WORLD_SIZE", plan.devices)) < plan.devices:  # each machine reads its own copy
         for name, module in pipeline.components.items():
             if isinstance(module, nn.Module):
@@ -104,6 +107,17 @@ def _adjust(opened: Opened, model: Model, dtype: torch.dtype, *, from_image: boo
     opened.pipeline = overrides.change_task(opened.pipeline, controlnet, from_image=from_image)
     if model.blocks:
         overrides.crop(opened.pipeline, model.blocks)
+
+
+def _checksum_of_weights(pipeline: Any) -> str:
+    """Reads a few values of every weight, which tells one checkpoint or fused LoRA from another."""
+    crc = 0
+    for module in pipeline.components.values():
+        for weight in module.parameters() if isinstance(module, nn.Module) else ():
+            if type(weight) is nn.Parameter and not weight.is_meta:
+                values = weight.detach().flatten()[:: max(weight.numel() // 16, 1)]
+                crc = zlib.crc32(values.float().cpu().numpy().tobytes(), crc)
+    return f"{crc:08x}"
 
 
 def _materialize_all(opened: Opened, device: torch.device) -> None:
