@@ -10,8 +10,10 @@ import pytest
 import diffpace as package
 from diffpace.commands.bench import _asked_of
 from diffpace.commands.fingerprints import Fingerprints
+from diffpace.commands.session import what_is_asked
 from diffpace.errors import InputError
-from diffpace.results.schema import Environment
+from diffpace.request import Request
+from diffpace.results.schema import Environment, Inputs, Model
 from diffpace.results.stored import question_of
 from tests.loading.test_loading import request
 from tests.planner.test_commands import CPU
@@ -86,3 +88,28 @@ def test_a_file_that_changes_during_a_run():
 def test_a_request_has_the_digest_that_the_first_release_gave_it():
     environment = Environment(date="", platform="", versions={}, backend="", cores=1, machines=1, devices=[])
     assert question_of(_asked_of(request("mini")), environment).startswith("2f31d515459ea19b")
+
+
+def test_an_approximate_plan_is_not_judged_against_other_weights(bench, function_model):
+    model = function_model(
+        "pipe.transformer.proj_out.weight.data += 0.01 * os.path.exists('loaded')", "open('loaded', 'w').close()"
+    )
+    _, mixed = bench(model, "--plan=steps=1", status=1)
+    assert "returned other weights" in mixed["error"] and mixed["quality"] is None
+    stock, ours = bench(model, "--plan=steps=1,tp=2")
+    assert stock["weights_checksum"] == ours["weights_checksum"] == mixed["weights_checksum"]
+
+
+def test_machines_compare_their_copies_of_the_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("GROUP_WORLD_SIZE", "2")
+    lora, picture = tmp_path / "style.safetensors", tmp_path / "photo.png"
+    model = Model(name="flux-mini", loras=[(str(lora), 1.0)])
+    request = Request(model=model, inputs=Inputs(image=str(picture)), shapes=[])
+    asked = []
+    for content in (b"the first machine's", b"the second's"):
+        lora.write_bytes(content)
+        picture.write_bytes(content)
+        asked.append(what_is_asked(request))
+    differing = {name for name in asked[0] if asked[0][name] != asked[1][name]}
+    assert differing == {f"contents of {lora}", f"contents of {picture}"}
+    assert "contents of scheduler/scheduler_config.json" in asked[0]

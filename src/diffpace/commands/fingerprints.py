@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -59,6 +60,19 @@ class Fingerprints:
         began, package = datetime.fromisoformat(date).timestamp() + 1, Path(diffpace.__file__).parent
         own_files = {name: file for name, file in self._files.items() if not file.is_relative_to(package)}
         return [name for name, file in own_files.items() if file.stat().st_mtime > began]
+
+
+def checksums_beside_the_weights(request: Request) -> dict[str, str]:
+    """Of the files that options name and of a model's settings, to compare with another machine's copies.
+
+    The model's weights are compared as they load. A file that is missing is left to the check that names it.
+    """
+    checksums = {}
+    with suppress(InputError):
+        for name, file in _local_files(request):
+            if file.suffix != ".safetensors" or Path(name) == file:
+                checksums[name] = _checksum(file)
+    return checksums
 
 
 def notes_on_resuming(stored: Result) -> list[str]:

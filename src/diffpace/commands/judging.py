@@ -91,6 +91,14 @@ def judge(case: Case, output: Output, baseline: Case, expected: Output, floors: 
         case.status = "failed"
         case.error = f"The output's shape is {output.pictures.shape}; the baseline's is {expected.pictures.shape}."
         return
+    checksums = {case.weights_checksum, baseline.weights_checksum} - {None}
+    if len(checksums) > 1 and (case.approximate or baseline.approximate):  # an exact plan's picture would show it
+        case.status = "failed"
+        case.error = (
+            "The model's function returned other weights than it did for the baseline, so the pictures cannot be "
+            "compared. Put back the files that it reads, or start again with another --out."
+        )
+        return
     case.quality = quality.compare(output.pictures, expected.pictures)
     worst = case.quality.worst
     assert worst is not None

@@ -1,11 +1,13 @@
 """What the commands share: the checks before any work, and running one plan's job until each shape has an outcome."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import astuple, replace
 
 from diffpace.commands import fitting, preflight
+from diffpace.commands.fingerprints import checksums_beside_the_weights
 from diffpace.errors import InputError
 from diffpace.loading import peers, sources
 from diffpace.loading.overrides import RANDOM_CONTROLNET
@@ -89,7 +91,10 @@ def lead(request: Request, plans: list[Plan], display: Display) -> Iterator[Sess
 
 def what_is_asked(request: Request) -> dict[str, object]:
     """Under the names that a message about a difference would use."""
-    return {"model": request.model, "shapes": request.shapes, "inputs": request.inputs, "options": request}
+    files = checksums_beside_the_weights(request) if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1 else {}
+    return {"model": request.model, "shapes": request.shapes, "inputs": request.inputs, "options": request} | {
+        f"contents of {name}": checksum for name, checksum in files.items()
+    }
 
 
 def baseline_plan(spelling: str | None) -> Plan:

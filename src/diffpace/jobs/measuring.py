@@ -123,7 +123,7 @@ def measure_job(job: Job, rank: Rank) -> Iterator[Case | None]:
     for index, shape in enumerate(job.request.shapes):
         del rank.warnings[remarks:]
         case = _measure(job, rank, opened, shape, Path(job.folder, str(index)))
-        yield case and msgspec.structs.replace(case, load_seconds=load_seconds)
+        yield case and msgspec.structs.replace(case, load_seconds=load_seconds, weights_checksum=opened.checksum)
 
 
 def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -> Case | None:

@@ -136,6 +136,8 @@ class Case(Struct, kw_only=True):
     status: Status = "ok"
     error: str | None = None
     warnings: list[str] = []
+    weights_checksum: str | None = None
+    """Of what a `file.py:function` returned, which may come from files that nothing else watches."""
     load_seconds: float | None = None
     first_run_seconds: float | None = None
     seconds: list[float] = []

@@ -78,7 +78,7 @@ class Launcher:
             if not (answers := channel.answers("asked", [rank], self._silent, patience=heartbeat.START_SECONDS)):
                 raise CaseError(f"Rank {rank} never reported. Its machine's output says why.")
             theirs = msgspec.json.decode(answers[rank])
-            if name := next((name for name in ours if theirs.get(name) != ours[name]), None):
+            if name := next((name for name in ours | theirs if theirs.get(name) != ours.get(name)), None):
                 raise InputError(
                     f"Ranks 0 and {rank} disagree on the {name}. Run the same command, with the same files and "
                     "versions, on every machine."
