@@ -1,11 +1,13 @@
 """What the commands share: the checks before any work, and running one plan's job until each shape has an outcome."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import astuple, replace
 
-from diffpace.commands import preflight
+from diffpace.commands import fitting, preflight
+from diffpace.commands.fingerprints import checksums_beside_the_weights
 from diffpace.errors import InputError
 from diffpace.loading import peers, sources
 from diffpace.loading.overrides import RANDOM_CONTROLNET
@@ -33,6 +35,11 @@ class Session:
         is_random = request.model.name.startswith(sources.PRESET) or request.model.controlnet == RANDOM_CONTROLNET
         model = replace(request.model, pipeline=self.findings.pipeline, random_weights=is_random)
         self.request = replace(request, model=model)
+
+    def check_fits(self, plan: Plan, *, offloaded: bool = False) -> None:
+        """Refuses a plan that needs more memory than its devices have."""
+        footprint = self.findings.footprint
+        fitting.check_plan_fits(self.request, footprint, plan, machines=self.launcher.machines, offloaded=offloaded)
 
     def fetch_weights(self) -> None:
         """Apart from loading, so that the first plan's load time holds no download."""
@@ -84,7 +91,10 @@ def lead(request: Request, plans: list[Plan], display: Display) -> Iterator[Sess
 
 def what_is_asked(request: Request) -> dict[str, object]:
     """Under the names that a message about a difference would use."""
-    return {"model": request.model, "shapes": request.shapes, "inputs": request.inputs, "options": request}
+    files = checksums_beside_the_weights(request) if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1 else {}
+    return {"model": request.model, "shapes": request.shapes, "inputs": request.inputs, "options": request} | {
+        f"contents of {name}": checksum for name, checksum in files.items()
+    }
 
 
 def baseline_plan(spelling: str | None) -> Plan:

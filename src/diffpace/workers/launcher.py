@@ -7,18 +7,17 @@ a peer's patches end with it.
 
 import os
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from importlib.metadata import version
-from pathlib import Path
 
 import msgspec
 import torch.distributed as dist
 
 from diffpace.errors import CaseError, InputError
+from diffpace.lifetime import scratch_folder
 from diffpace.plan import Plan
 from diffpace.request import Job
 from diffpace.workers import heartbeat, processes
@@ -44,7 +43,7 @@ class Launcher:
         self._stack = ExitStack()
 
     def __enter__(self) -> "Launcher":
-        self.scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="diffpace-")))
+        self.scratch = self._stack.enter_context(scratch_folder())
         if self.under_torchrun:
             self._store, self.rank, self.world = next(dist.rendezvous("env://"))
             self._address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -79,7 +78,7 @@ class Launcher:
             if not (answers := channel.answers("asked", [rank], self._silent, patience=heartbeat.START_SECONDS)):
                 raise CaseError(f"Rank {rank} never reported. Its machine's output says why.")
             theirs = msgspec.json.decode(answers[rank])
-            if name := next((name for name in ours if theirs.get(name) != ours[name]), None):
+            if name := next((name for name in ours | theirs if theirs.get(name) != ours.get(name)), None):
                 raise InputError(
                     f"Ranks 0 and {rank} disagree on the {name}. Run the same command, with the same files and "
                     "versions, on every machine."
