@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint gpu-check wheel-check
 
 # On the CPU, so that it also runs on a machine with one GPU. Stock gets all the cores, and each of two ranks half.
 demo: $(VENV)/.installed
@@ -15,6 +15,14 @@ test: $(VENV)/.installed-dev
 gpu-check: $(VENV)/.installed-dev
 	$(BIN)/diffpace doctor $(ARGS)
 	$(BIN)/pytest -m gpu
+
+# What a user gets today: the wheel with the newest libraries, in an environment of its own.
+wheel-check:
+	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; \
+	$(PYTHON) -m venv "$$folder"; \
+	"$$folder/bin/pip" wheel --quiet --no-deps --wheel-dir "$$folder" .; \
+	"$$folder/bin/pip" install --quiet --no-compile "$$folder"/*.whl; \
+	cd "$$folder" && CUDA_VISIBLE_DEVICES= bin/python "$(CURDIR)/scripts/check_installed.py"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

@@ -107,6 +107,16 @@ def _hunyuan_dit(s):
     )
 
 
+_IDEOGRAM = dict(
+    STACK,
+    in_channels=CHANNELS,
+    intermediate_size=FF_DIM,
+    adaln_dim=16,
+    llm_features_dim=TEXT_DIM,
+    mrope_section=(2, 1, 1),
+)
+
+
 def _ideogram(s):
     """One sequence of padding, text and image."""
     position = torch.arange(TEXT + TOKENS) - (TEXT - s.lengths())[:, None]
@@ -279,17 +289,8 @@ ENTRIES = {
             encoder_attention_mask_2=s.mask(SECOND_TEXT + 1),
         ),
     ),
-    "Ideogram4Transformer2DModel": Entry(
-        dict(
-            STACK,
-            in_channels=CHANNELS,
-            intermediate_size=FF_DIM,
-            adaln_dim=16,
-            llm_features_dim=TEXT_DIM,
-            mrope_section=(2, 1, 1),
-        ),
-        _ideogram,
-    ),
+    "Ideogram4Transformer2DModel": Entry(_IDEOGRAM, _ideogram),
+    "Ideogram46Transformer2DModel": Entry(dict(_IDEOGRAM, ref_in_channels=CHANNELS), _ideogram),
     # A reference and the target, which makes an even count.
     "JoyImageEditTransformer3DModel": Entry(_JOY, lambda s: s.call(s.noise(2, CHANNELS, 1, 2 * ROWS, 2 * COLUMNS))),
     "JoyImageEditPlusTransformer3DModel": Entry(
