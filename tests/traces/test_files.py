@@ -8,6 +8,7 @@ import psutil
 import pytest
 from joblib.externals import loky
 
+from diffpace import container
 from diffpace.errors import InputError
 from diffpace.traces import analyze, workers
 from diffpace.traces.io import unpack
@@ -227,7 +228,7 @@ def test_workers_give_the_same_analysis_and_pass_on_refusals(tmp_path, monkeypat
     alone = analyze(folder)
     started = []
     monkeypatch.setattr(workers, "_BYTES_PER_WORKER", 1)
-    monkeypatch.setattr(workers.container, "processors", lambda: 3)
+    monkeypatch.setattr(container, "processors", lambda: 3)
     pool = loky.ProcessPoolExecutor
     monkeypatch.setattr(loky, "ProcessPoolExecutor", lambda count, **more: started.append(count) or pool(count, **more))
     assert analyze(folder) == alone

@@ -3,8 +3,6 @@
 import os
 from itertools import repeat
 
-from diffpace import container
-from diffpace.lifetime import end_with_parent
 from diffpace.traces.readers.sources import Source
 from diffpace.traces.summary import Options, Summary, summarize_source
 
@@ -15,11 +13,17 @@ _BYTES_PER_WORKER = 32 << 20  # reading less than this takes no longer than star
 def summarize_all(sources: list[Source], options: Options) -> list[list[Summary]]:
     """The summaries of each source, in their order."""
     count = min(_MAX_WORKERS, len(sources), sum(source.size for source in sources) // _BYTES_PER_WORKER)
-    if count <= 1 or (count := min(count, container.processors())) == 1:
+    if count > 1:
+        from diffpace import container  # only now, since its imports would show in the time of a small analysis
+
+        count = min(count, container.processors())
+    if count <= 1:
         return [summarize_source(source, options) for source in sources]
     # Unlike multiprocessing, joblib neither forks a process that may have torch's threads nor runs the caller's script.
     # Its `Parallel` would keep the workers for later, with the command's output open.
     from joblib.externals.loky import ProcessPoolExecutor
+
+    from diffpace.lifetime import end_with_parent
 
     pool = ProcessPoolExecutor(
         count, initializer=end_with_parent, initargs=(os.getpid(),), env={"OPENBLAS_NUM_THREADS": "1"}
