@@ -18,7 +18,7 @@ from diffpace.loading.sources import quieten_libraries
 from diffpace.request import Job
 from diffpace.results.schema import Inputs
 from tests import models
-from tests.loading.test_loading import loaded, request
+from tests.loading.test_loading import loaded, request, state_of
 
 T5, TRANSFORMER = "text_encoder_2/model.safetensors", "transformer/diffusion_pytorch_model.safetensors"
 FP8 = torch.float8_e4m3fn
@@ -42,6 +42,9 @@ def rewrite(file, changes):
         (T5, {"encoder.final_layer_norm.weight": None}, "text_encoder_2 .* lacks encoder.final_layer_norm.weight"),
         (T5, {"encoder.block.9.weight": torch.ones(1)}, "encoder.block.9.weight, which would go unused"),
         (T5, {"encoder.final_layer_norm.weight": torch.ones(3)}, r"final_layer_norm.weight as \[3\] where"),
+        (TRANSFORMER, {"transformer_blocks.2.gate": torch.ones(1)}, "transformer_blocks.2.gate, which would go unused"),
+        (TRANSFORMER, {"proj_out.SCB": torch.ones(1)}, "proj_out.SCB, which would go unused"),
+        (TRANSFORMER, {"norm_out.norm.weight": torch.ones(1)}, "norm_out.norm.weight, which would go unused"),
         (TRANSFORMER, {"proj_out.bias": None}, "transformer .* lacks proj_out.bias"),
         (TRANSFORMER, {"proj_out.weight_scale": torch.ones(1)}, "proj_out.weight_scale, which would go unused"),
     ],
@@ -86,6 +89,18 @@ def test_what_older_and_larger_checkpoints_hold_is_no_fault(mini):
     vae = load_file(file := mini / "vae/diffusion_pytorch_model.safetensors")
     save_file({name.replace("to_q", "query"): tensor.clone() for name, tensor in vae.items()}, file)
     assert all(torch.equal(value, expected[name]) for name, value in loaded(mini).vae.state_dict().items())
+
+
+@pytest.mark.parametrize("plan", ["engine=stock", "quant=int8,quant.encoder"])
+def test_leftover_tensors_and_stale_files_load_as_in_stock(mini, plan):
+    expected = state_of(loaded(mini, plan))
+    rewrite(mini / TRANSFORMER, {"time_text_embed.y_embedding": torch.ones(2, 2), "pos_embed.freqs": torch.ones(2)})
+    rewrite(mini / "vae/diffusion_pytorch_model.safetensors", {"loss.discriminator.main.0.weight": torch.ones(2)})
+    rewrite(mini / T5, {"encoder.version": torch.ones(1)})
+    for stem in ("diffusion_pytorch_model", "model"):
+        index = {"weight_map": {"shared.weight": f"{stem}-00001-of-00001.safetensors"}}
+        (mini / f"text_encoder_2/{stem}.safetensors.index.json").write_text(json.dumps(index))
+    torch.testing.assert_close(state_of(loaded(mini, plan)), expected, rtol=0, atol=0)
 
 
 def test_a_controlnet_that_lacks_a_tensor(tmp_path):

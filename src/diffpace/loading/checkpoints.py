@@ -1,5 +1,6 @@
 """A component's safetensors files as a source of weights, plain or in bitsandbytes' nf4."""
 
+import json
 import mmap
 from collections.abc import Iterable
 from functools import cache
@@ -123,14 +124,24 @@ def _nf4_scales(parts: dict[str, Tensor]) -> Tensor:
 
 
 def weight_files(folder: Path, variant: str | None) -> list[Path]:
-    for tag in dict.fromkeys([f".{variant}" if variant else "", ""]):
-        for stem in ("diffusion_pytorch_model", "model"):
-            for index in (f"{stem}.safetensors.index{tag}.json", f"{stem}.safetensors{tag}.index.json"):
-                if (folder / index).is_file():
-                    return _shards(folder / index)
-            if (single := folder / f"{stem}{tag}.safetensors").is_file():
-                return [single]
+    """The files that the component's own library would read. A published folder may hold stale ones beside them."""
+    of_transformers = _is_of_transformers(folder)
+    for stem in ("model", "diffusion_pytorch_model") if of_transformers else ("diffusion_pytorch_model", "model"):
+        for tag in dict.fromkeys([f".{variant}" if variant else "", ""]):
+            single = f"{stem}{tag}.safetensors"
+            indexes = f"{stem}.safetensors.index{tag}.json", f"{stem}.safetensors{tag}.index.json"
+            for name in (single, *indexes) if of_transformers else (*indexes, single):
+                if (folder / name).is_file():
+                    return [folder / name] if name == single else _shards(folder / name)
     return []
+
+
+def _is_of_transformers(folder: Path) -> bool:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):  # a tokenizer has none, and building a model refuses one that is damaged
+        return False
+    return "_class_name" not in config
 
 
 def _shards(index: Path) -> list[Path]:

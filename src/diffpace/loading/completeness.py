@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from diffpace.errors import InputError
@@ -15,8 +16,14 @@ Shapes = Mapping[str, tuple[int, ...]]
 """By tensor name."""
 
 _NAMES_SHOWN = 3
-_OTHER_TOWERS = re.compile(r"(lm_head|decoder|text_projection|visual_projection|vision_model|logit_scale)(\.|$)")
+_OTHER_TOWERS = re.compile(
+    r"(lm_head|cls|pooler|decoder|text_projection|visual_projection|visual|vision_model|vision_tower"
+    r"|multi_modal_projector|logit_scale)(\.|$)"
+)
 """A text encoder is often saved as part of a larger model, whose other parts the pipeline never runs."""
+_TRAINING_PARTS = re.compile(r"(loss|discriminator|model_ema|logvar_linear)\.")
+_LAYER_TENSOR = re.compile(r"(^|[._])(weight|bias|gamma|beta|scales?|zeros|zero_point|absmax|quant|lora)([._]|$)")
+"""The names of a layer's parameters, and of what quantization and adapters store beside them."""
 
 
 def mismatches(module: Any, stored: Shapes) -> str | None:
@@ -85,7 +92,25 @@ def _misshapen(name: str, found: Iterable[int], wanted: Iterable[int]) -> str:
 
 
 def _may_be_unused(module: Any, name: str) -> bool:
+    if _is_leftover(module, name):
+        return True
     if not isinstance(module, PreTrainedModel):
         return diffusers_loading.may_be_unused(module, name)
     tower = _OTHER_TOWERS.match(name)
     return bool(tower and not hasattr(module, tower[1])) or private_transformers.may_be_unused(module, name)
+
+
+def _is_leftover(module: nn.Module, name: str) -> bool:
+    """Whether a tensor that the module has no place for is one that the picture cannot depend on.
+
+    Those are a table that the module now computes, a part that only training runs, and a tensor that stands alone, as
+    PixArt's `caption_projection.y_embedding` does. A layer or block that the config lacks is no leftover, and nor is
+    anything stored on a layer with weights, such as a scale.
+    """
+    owner, steps = module, name.split(".")
+    while len(steps) > 1 and steps[0] in (children := dict(owner.named_children())):
+        owner = children[steps.pop(0)]
+    rest = ".".join(steps)
+    if rest in dict(owner.named_buffers(recurse=False)) or (owner is module and _TRAINING_PARTS.match(rest)):
+        return True
+    return not (steps[0].isdecimal() or hasattr(owner, "weight") or _LAYER_TENSOR.search(rest))
