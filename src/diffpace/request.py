@@ -2,11 +2,13 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from diffpace.errors import InputError
 from diffpace.results.schema import Inputs, Model
@@ -42,6 +44,8 @@ class Request(Struct, frozen=True, kw_only=True):
     inputs: Inputs
     shapes: list[Shape]
     dtype: Dtype | None = None
+    dtype_is_default: bool = False
+    """The user named no dtype, so a part keeps the one that its makers or the user's function gave it."""
     threads: int | None = None
     timeout: float | None = None
     share_gpu: bool = False
@@ -51,6 +55,9 @@ class Request(Struct, frozen=True, kw_only=True):
     profiling: Profiling | None = None
     varies: bool = False
     """Each run takes the next prompts and seeds, and the pictures of all are kept."""
+
+    def with_default_dtype(self, dtype: Dtype) -> "Request":
+        return self if self.dtype else replace(self, dtype=dtype, dtype_is_default=True)
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -86,3 +93,15 @@ def read_assignments(items: Iterable[str], option: str) -> dict[str, Any]:
             with suppress(ValueError, SyntaxError, TypeError):
                 values[key] = json.loads(json.dumps(read(text), allow_nan=False))  # what a job can carry
     return values
+
+
+def check_steps(asked: int | None, fixed: int | None, option: str) -> None:
+    """Refuse a number of steps that a plan's `steps` key would replace."""
+    if None not in (asked, fixed) and asked != fixed:
+        raise InputError(f"The plan fixes steps={fixed}, so {option} {asked} would have no effect. Leave out {option}.")
+
+
+def split_component(text: str) -> tuple[str, str | None]:
+    """The file and the component of ``FILE[@COMPONENT]``. A file's own name may hold an @."""
+    found = re.fullmatch(r"(.+)@\s*(\w+)\s*", text)
+    return (found[1], found[2]) if found else (text, None)

@@ -64,11 +64,11 @@ class Options:
     negative_prompt: Annotated[str | None, Parameter(group=_GENERATION)] = None
     """What to steer away from."""
     size: Annotated[list[str], repeated(group=_GENERATION)] = field(default_factory=list)
-    """1024, or width x height as in 2048x1024. bench takes several. Default: the pipeline's."""
+    """1024, or width x height as in 2048x1024. bench takes several. Default: the model's."""
     frames: Annotated[int | None, Parameter(group=_GENERATION)] = None
     """The length of a video."""
     steps: Annotated[int | None, Parameter(group=_GENERATION)] = None
-    """Denoising steps. Default: the pipeline's."""
+    """Denoising steps. Default: the model's."""
     batch: Annotated[int | None, Parameter(group=_GENERATION)] = None
     """Images in one call. Default: one for each prompt, and up to 16 from a file."""
     guidance: Annotated[float | None, Parameter(group=_GENERATION)] = None
@@ -83,7 +83,7 @@ class Options:
     """key=value for any other argument of the pipeline's call."""
 
     dtype: Annotated[str | None, Parameter(group=_MODEL)] = None
-    """fp32, bf16 or fp16. Default: bf16 on a GPU, fp32 on a CPU."""
+    """fp32, bf16 or fp16, for every part. Default: bf16 on a GPU and fp32 on a CPU, or a part's own."""
     blocks: Annotated[int | None, Parameter(group=_MODEL)] = None
     """Keep this many blocks of each list, and layers of each text encoder."""
     revision: Annotated[str | None, Parameter(group=_MODEL)] = None

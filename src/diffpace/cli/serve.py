@@ -69,7 +69,7 @@ def serve(
     fps
         The frames a second of a video.
     dtype
-        fp32, bf16 or fp16. Default: bf16 on a GPU, fp32 on a CPU.
+        fp32, bf16 or fp16, for every part. Default: bf16 on a GPU and fp32 on a CPU, or a part's own.
     revision
         A branch, tag or commit on the Hub.
     variant
@@ -125,6 +125,7 @@ def serve(
     limits = Limits(
         side=max_size,
         steps=max_steps,
+        fixed_steps=parsed.steps,
         images=max_images,
         frames=max_frames,
         upload_bytes=max_upload_mb << 20,

@@ -11,7 +11,7 @@ from diffpace.loading import peers, sources
 from diffpace.loading.overrides import RANDOM_CONTROLNET
 from diffpace.plan import Plan
 from diffpace.report.progress import Display
-from diffpace.request import Job, Request, Shape
+from diffpace.request import Job, Request, Shape, check_steps
 from diffpace.workers import machine
 from diffpace.workers.channel import Failure
 from diffpace.workers.launcher import Launcher
@@ -25,11 +25,16 @@ class Session:
         self.launcher, self.display = launcher, display
         self._jobs = 0
         sources.quieten_libraries()
-        request = replace(request, dtype=request.dtype or machine.default_dtype())
+        request = request.with_default_dtype(machine.default_dtype())
+        asked = request.shapes[0].steps
+        if all(plan.steps not in (None, asked) for plan in plans):
+            check_steps(asked, plans[0].steps, "--steps")
         self.warnings = preflight.check_devices(plans, request.threads, launcher, share_gpu=request.share_gpu)
         with display.task("checking the model"):
             request = replace(request, model=sources.pin_revision(request.model))
             self.findings = preflight.check_request(request, plans)
+        for assumption in self.findings.assumed:
+            display.log(assumption)
         is_random = request.model.name.startswith(sources.PRESET) or request.model.controlnet == RANDOM_CONTROLNET
         model = replace(request.model, pipeline=self.findings.pipeline, random_weights=is_random)
         self.request = replace(request, model=model)

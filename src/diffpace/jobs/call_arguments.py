@@ -12,7 +12,9 @@ from PIL import Image, ImageOps
 
 from diffpace.engine.parts import parts_of
 from diffpace.errors import InputError
+from diffpace.jobs.guidance import guidance_argument, settle_guidance
 from diffpace.loading.build import Opened
+from diffpace.loading.defaults import assumptions, defaults_for
 from diffpace.plan import Plan
 from diffpace.request import DEFAULT_PROMPT, Request, Shape
 from diffpace.results.schema import Inputs
@@ -65,7 +67,10 @@ def call_arguments(
     title, accepted = type(pipeline).__name__, parameters_of(pipeline)
     # A pipeline without a processor hands its tensor straight to NumPy, which has no bf16.
     output_type = "np" if hasattr(pipeline, "image_processor") or hasattr(pipeline, "video_processor") else "pt"
-    arguments = {**opened.call, **_encoder_layers(pipeline), "output_type": output_type}
+    asked = _options_by_argument(opened, inputs, shape)
+    defaults = defaults_for(pipeline, opened.call, {"prompt": images, **asked})
+    own_size = {side: opened.call[side] for side in ("width", "height") if side in opened.call}  # also for a picture
+    arguments = {**own_size, **defaults, **_encoder_layers(pipeline), "output_type": output_type}
 
     def put(option: str, name: str, value: Any) -> None:
         if value is not None and name not in accepted:
@@ -80,9 +85,7 @@ def call_arguments(
         put("--batch", "batch_size", len(images))
     if inputs.negative_prompt is not None:
         put("--negative-prompt", "negative_prompt", [inputs.negative_prompt] * len(images))
-    # Qwen-Image's guidance_scale is for a distilled model that it does not have.
-    unused = "true_cfg_scale" in accepted and getattr(accepted.get("guidance_scale"), "default", None) is None
-    put("--guidance", "true_cfg_scale" if unused else "guidance_scale", inputs.guidance)
+    put("--guidance", scale_name := guidance_argument(pipeline, opened.call), inputs.guidance)
     put("--steps", "num_inference_steps", shape.steps)
     put("--frames", "num_frames", shape.frames)
     if shape.width and shape.height:
@@ -106,7 +109,44 @@ def call_arguments(
     arguments["generator"] = generators if len(generators) > 1 else generators[0]
     for name in inputs.arguments:
         _check_extra(title, accepted, name)
-    return {name: value for name, value in arguments.items() if name in accepted} | inputs.arguments
+    arguments = {name: value for name, value in arguments.items() if name in accepted} | inputs.arguments
+    _check_schedule(arguments, shape.steps)
+    settle_guidance(pipeline, arguments, asked, scale_name)
+    return arguments
+
+
+def assumptions_for(opened: Opened, request: Request) -> list[str]:
+    """Sentences on what the request leaves open, and the model's makers decide."""
+    asked = _options_by_argument(opened, request.inputs, request.shapes[0])
+    return assumptions(opened.makers, defaults_for(opened.pipeline, opened.call, asked))
+
+
+def _options_by_argument(opened: Opened, inputs: Inputs, shape: Shape) -> dict[str, str]:
+    """For each setting that the user gave, the pipeline's argument and the option that gave it."""
+    settings = [
+        ("negative_prompt", "--negative-prompt", inputs.negative_prompt),
+        (guidance_argument(opened.pipeline, opened.call), "--guidance", inputs.guidance),
+        ("num_inference_steps", "--steps", shape.steps),
+        ("num_frames", "--frames", shape.frames),
+        ("width", "--size", shape.width),
+        ("height", "--size", shape.height),
+        ("image", "--image", inputs.image),
+        ("control_image", "--control-image", inputs.control_image),
+    ]
+    options = {name: option for name, option, value in settings if value is not None}
+    for name in inputs.arguments:
+        if name in options and name not in _OWN_OPTIONS:
+            raise InputError(f"{options[name]} and --arg {name} both set {name}. Keep one.")
+    return options | {name: f"--arg {name}" for name in inputs.arguments}
+
+
+def _check_schedule(arguments: Mapping[str, Any], steps: int | None) -> None:
+    """Refuse steps that a list of sigmas or timesteps would replace. Some schedulers' sigmas end with one more."""
+    for name, extra in (("timesteps", 0), ("sigmas", 1)):
+        if steps and isinstance(values := arguments.get(name), list) and not steps <= len(values) <= steps + extra:
+            raise InputError(
+                f"--arg {name} fixes the steps, so --steps {steps} would have no effect. Leave out --steps."
+            )
 
 
 def check_call(pipeline: Any, arguments: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """The object that `launch` returns, which stands for the pipeline in its workers."""
 
+import logging
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -58,9 +59,10 @@ def launch(
         model: A Hub id, a folder, ``file.py:function``, ``flux-mini``, ``random:NAME``, or a function that returns a
             diffusers pipeline, which every rank then calls.
         plan: Under `dp`, each replica takes calls of its own.
-        dtype: By default bf16 on a GPU and fp32 on a CPU, or a function's own.
+        dtype: For every part. By default bf16 on a GPU and fp32 on a CPU, but a part keeps the dtype that its makers
+            or the function gave it.
         revision, variant, scheduler, denoiser, controlnet: As the commands' options of those names.
-        loras: Files, each with its scale, to fuse into the weights.
+        loras: Files, each with its scale, to fuse into the weights. ``low.safetensors@transformer_2`` names the denoiser.
         threads: For each rank. By default the cores are divided among the ranks.
         timeout: The seconds without a finished step after which a call counts as hung.
     """
@@ -77,6 +79,8 @@ def launch(
         controlnet=controlnet,
         loras=[(fspath(file), scale) for file, scale in loras],
     )
+    if callable(model) and (revision or variant):
+        raise InputError("revision and variant pick a checkpoint's files. A function loads its own, so leave them out.")
     check_files(described, Inputs(), needs_pictures=False)
     check_function(described)
     # Replicas that share FSDP's shards must run in step, so they form one, which divides each call's batch.
@@ -86,7 +90,11 @@ def launch(
         devices=own.devices, threads=threads, share_gpu=False, collective_timeout=max(2 * timeout, 1800)
     )
     setup = Setup(described, pack(model) if callable(model) else None, str(own), _dtype_name(dtype), settings)
-    return LaunchedPipeline(Dispatcher(setup, replicas, timeout), plan)
+    dispatcher = Dispatcher(setup, replicas, timeout)
+    pipeline = LaunchedPipeline(dispatcher, plan)
+    for assumption in dispatcher.submit(PendingCall(session.assumed)).result():
+        logging.getLogger("diffpace").warning(assumption)
+    return pipeline
 
 
 class LaunchedPipeline:

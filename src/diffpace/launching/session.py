@@ -15,8 +15,10 @@ from diffpace.engine.observers import Observer, observe
 from diffpace.launching.messages import Progress, Question, pack, unpack
 from diffpace.launching.previews import previewing
 from diffpace.loading.build import Opened
+from diffpace.loading.defaults import assumptions, defaults_for
 from diffpace.plan import Plan
 from diffpace.private.diffusers import interrupt
+from diffpace.request import check_steps
 from diffpace.trees import Arguments, leaves, positional_names
 
 
@@ -66,8 +68,9 @@ def call_pipeline(
 ) -> tuple[Any, list[torch.Tensor]]:
     """The output, and the states in which it has left the generators."""
     pipeline = session.opened.pipeline
-    given = positional_names(type(pipeline).__call__)[: len(args)]
-    arguments = {name: value for name, value in session.opened.call.items() if name not in given} | kwargs
+    given = dict(zip(positional_names(type(pipeline).__call__), args, strict=False)) | kwargs
+    check_steps(given.get("num_inference_steps"), session.plan.steps, "num_inference_steps")
+    arguments = defaults_for(pipeline, session.opened.call, given) | kwargs
     with ExitStack() as stack:
         if preview_every:
             show = partial(session.report, is_step_done=True)
@@ -75,6 +78,12 @@ def call_pipeline(
         relays = {name: partial(_at_step_end if name == STEP_END else _relay, session, name) for name in callbacks}
         output = pipeline(*args, **arguments, **relays)
     return output, [leaf.get_state() for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Generator)]
+
+
+def assumed(session: Session) -> list[str]:
+    """Sentences on the makers' settings that a call gets unless it gives its own."""
+    opened = session.opened
+    return assumptions(opened.makers, defaults_for(opened.pipeline, opened.call, {}))
 
 
 def _relay(session: Session, name: str, *arguments: Any) -> None:

@@ -6,7 +6,7 @@ import json
 import runpy
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,12 @@ import msgspec
 import torch
 from torch import nn
 
+from diffpace.engine.parts import parts_of
 from diffpace.errors import InputError
 from diffpace.families import all_presets
 from diffpace.loading import completeness
 from diffpace.loading.checkpoints import checkpoint_mismatches, checkpoint_source, quantization_of
+from diffpace.loading.defaults import Makers, makers_of, parts_in_fp32
 from diffpace.loading.sources import FUNCTION, PRESET, explained, locate
 from diffpace.loading.weights import Source, meta_init, random_source, tie_and_cast
 from diffpace.results.schema import Model
@@ -33,6 +35,9 @@ class Opened:
     call: Mapping[str, Any] = field(default_factory=dict)
     prompts: list[str] = field(default_factory=list)
     """Of the kind that the model was trained on."""
+    makers: Makers = field(default_factory=Makers)
+    dtype: torch.dtype | None = None
+    """Of a function's pipeline that was not cast: the narrowest among its parts, which decides its rounding."""
 
 
 class _Settings(msgspec.Struct, forbid_unknown_fields=True):
@@ -40,27 +45,38 @@ class _Settings(msgspec.Struct, forbid_unknown_fields=True):
     prompts: list[str] = []
 
 
-def open_pipeline(model: Model, dtype: torch.dtype, keep_on_meta: Callable[[str, nn.Module], bool] | None) -> Opened:
-    """`keep_on_meta` picks the components of a checkpoint to load later. With None no weight is fetched or read."""
+def open_pipeline(
+    model: Model, dtype: torch.dtype, keep_on_meta: Callable[[str, nn.Module], bool] | None, *, own_dtypes: bool = False
+) -> Opened:
+    """Build a model's pipeline.
+
+    Args:
+        keep_on_meta: Picks the components of a checkpoint to load later. With None no weight is fetched or read.
+        own_dtypes: `dtype` is only a default. A part keeps the one that its makers or the user's function gave it.
+    """
     if model.name.startswith(PRESET):
-        return _open_preset(model.name.removeprefix(PRESET), dtype)
+        return _open_preset(model.name.removeprefix(PRESET), dtype, own_dtypes=own_dtypes)
     if function := FUNCTION.fullmatch(model.name):
-        return from_function(_function_in(Path(function[1]), function[2]), model.name, dtype)
+        return from_function(_function_in(Path(function[1]), function[2]), model.name, None if own_dtypes else dtype)
     with explained(model.name):
-        return _open_folder(locate(model, weights=keep_on_meta is not None), model.variant, dtype, keep_on_meta)
+        return _open_folder(model, dtype, keep_on_meta, own_dtypes=own_dtypes)
 
 
-def _open_preset(name: str, dtype: torch.dtype) -> Opened:
+def _open_preset(name: str, dtype: torch.dtype, *, own_dtypes: bool) -> Opened:
     presets = all_presets()
     if name not in presets:
         nearest = difflib.get_close_matches(name, presets, n=1)
         hint = f"Did you mean {PRESET}{nearest[0]}?" if nearest else f"The presets are {', '.join(presets)}."
         raise InputError(f"There is no preset {PRESET}{name}. {hint}")
+    preset = presets[name]
     with meta_init(dtype):
-        opened = Opened(presets[name].build(), call=presets[name].call)
+        pipeline = preset.build()
+    in_fp32 = parts_in_fp32(type(pipeline).__name__, dtype) if own_dtypes else ()
+    makers = Makers(preset.hub_ids[0], preset.call) if preset.hub_ids else Makers()
+    opened = Opened(pipeline, call=preset.call, makers=replace(makers, in_fp32=in_fp32))
     for component, module in opened.pipeline.components.items():
         if isinstance(module, nn.Module):
-            tie_and_cast(module, dtype)
+            tie_and_cast(module, torch.float32 if component in in_fp32 else dtype)
             opened.sources[module] = random_source(module, component)
     return opened
 
@@ -83,19 +99,25 @@ def from_function(function: Callable[[], Any], name: str, dtype: torch.dtype | N
             module.eval()
             if dtype not in (None, getattr(module, "dtype", None)):  # else it may keep some layers in fp32 on purpose
                 module.to(dtype)
-    return Opened(pipeline)
+    held = [getattr(part.module, "dtype", None) for part in parts_of(pipeline).all() if part.role != "pipeline"]
+    narrowest = next((own for own in held if own in (torch.bfloat16, torch.float16)), torch.float32)
+    return Opened(pipeline, dtype=None if dtype else narrowest)
 
 
 def _open_folder(
-    folder: Path, variant: str | None, dtype: torch.dtype, keep_on_meta: Callable[[str, nn.Module], bool] | None
+    model: Model, dtype: torch.dtype, keep_on_meta: Callable[[str, nn.Module], bool] | None, *, own_dtypes: bool
 ) -> Opened:
+    folder, variant = locate(model, weights=keep_on_meta is not None), model.variant
     given: dict[str, nn.Module] = {}
     sources: dict[nn.Module, Source] = {}
     components = _components(folder)
+    advised = parts_in_fp32(_read_index(folder / "model_index.json")["_class_name"], dtype) if own_dtypes else ()
+    dtypes = {name: torch.float32 for name in advised if name in components}
     for name, (entry, home) in components.items():
         if (cls := _model_class(entry)) is None:
             continue
-        module = _build_on_meta(cls, home, dtype)
+        own = dtypes.get(name, dtype)
+        module = _build_on_meta(cls, home, own)
         if keep_on_meta is None:
             given[name] = module
             continue
@@ -106,14 +128,24 @@ def _open_folder(
                 raise completeness.refusal(home, module, problem)
             # transformers and the quantizers may merge or split tensors as they load, so they have the last word.
             has_variant = variant is not None and any(home.glob(f"*.{variant}[.-]*"))
-            given[name] = completeness.load_whole(cls, home, dtype=dtype, variant=variant if has_variant else None)
+            given[name] = completeness.load_whole(cls, home, dtype=own, variant=variant if has_variant else None)
         elif stored_as == "nf4" or (stored_as is None and keep_on_meta(name, module)):
             given[name], sources[module] = module, checkpoint_source(module, home, variant)
-    options = {"dtype": dtype, "variant": variant if keep_on_meta else None, "use_safetensors": True}
+    options = {
+        "dtype": dtypes | {"default": dtype} if dtypes else dtype,
+        "variant": variant if keep_on_meta else None,
+        "use_safetensors": True,
+    }
     pipeline, settings = diffusers.DiffusionPipeline.from_pretrained(folder, **options, **given), _read_settings(folder)
     for name, (_, home) in components.items():
         completeness.check_vocabulary(name, getattr(pipeline, name, None), home)
-    return Opened(pipeline, sources, settings.call, settings.prompts)
+    accepted = inspect.signature(pipeline.__call__).parameters
+    if unknown := [name for name in settings.call if name not in accepted]:
+        raise InputError(
+            f"{folder / 'diffpace.json'} gives {unknown[0]}, which {type(pipeline).__name__} does not take."
+        )
+    makers = replace(makers_of(model.name, folder), in_fp32=tuple(dtypes))
+    return Opened(pipeline, sources, {**makers.call, **settings.call}, settings.prompts, makers)
 
 
 def component_folders(folder: Path) -> list[Path]:

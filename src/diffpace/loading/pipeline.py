@@ -23,9 +23,9 @@ from diffpace.techniques import changes_weights
 _CPU = torch.device("cpu")
 
 
-def load_on_meta(model: Model, dtype: torch.dtype, *, from_image: bool = False) -> Opened:
+def load_on_meta(model: Model, dtype: torch.dtype, *, from_image: bool = False, own_dtypes: bool = False) -> Opened:
     """The pipeline with its parameters on the meta device. No weight is fetched or read."""
-    opened = open_pipeline(model, dtype, None)
+    opened = open_pipeline(model, dtype, None, own_dtypes=own_dtypes)
     _adjust(opened, model, dtype, from_image=from_image, weights=False)
     return opened
 
@@ -37,6 +37,7 @@ def load_pipeline(
     device: torch.device,
     *,
     from_image: bool = False,
+    own_dtypes: bool = False,
     offload: bool = False,
     uneven: bool = False,
     has_own_images: Callable[[Any], bool] | None = None,
@@ -49,6 +50,7 @@ def load_pipeline(
 
     Args:
         from_image: Load the pipeline's sibling that takes a starting image.
+        own_dtypes: `dtype` is only a default. A part keeps the one that its makers or the user's function gave it.
         offload: Keep the weights in host memory, and move them to the device layer by layer.
         uneven: Turn on a peer's mode for tokens and heads that the ranks do not divide.
         has_own_images: Is given the pipeline, and says whether the caller will give each replica its own images.
@@ -64,7 +66,7 @@ def load_pipeline(
             return model.denoiser is not None or (shards_first and changes_weights(plan, Denoiser(name, module)))
         return shards_first and name.startswith("text_encoder") and changes_weights(plan, Part(name, module, "encoder"))
 
-    opened = opened or open_pipeline(model, dtype, keep_on_meta)
+    opened = opened or open_pipeline(model, dtype, keep_on_meta, own_dtypes=own_dtypes)
     _adjust(opened, model, dtype, from_image=from_image, weights=True)
     pipeline = opened.pipeline
     if int(os.environ.get("LOCAL_WORLD_SIZE", plan.devices)) < plan.devices:  # each machine reads its own copy
@@ -94,6 +96,7 @@ def load_pipeline(
 
 
 def _adjust(opened: Opened, model: Model, dtype: torch.dtype, *, from_image: bool, weights: bool) -> None:
+    dtype = opened.dtype or dtype
     if model.scheduler:
         overrides.set_scheduler(opened.pipeline, model.scheduler)
     if model.denoiser and weights:

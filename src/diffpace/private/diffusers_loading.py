@@ -1,7 +1,8 @@
-"""Private names of diffusers' loaders."""
+"""Private names of diffusers' loaders and pipelines."""
 
+import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES, _get_single_file_loadable_mapping_class
@@ -25,3 +26,10 @@ def from_makers_names(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]
     if (name := _get_single_file_loadable_mapping_class(type(model))) is None:
         return state
     return SINGLE_FILE_LOADABLE_CLASSES[name]["checkpoint_mapping_fn"](checkpoint=state, config=dict(model.config))
+
+
+def with_guidance_scales(pipeline: Any, scales: Mapping[str, Any]) -> Any:
+    """A shallow copy of a pipeline, whose properties answer as they would in a call with these arguments."""
+    twin = copy.copy(pipeline)
+    vars(twin).update({f"_{name}": value for name, value in scales.items()})
+    return twin

@@ -62,7 +62,9 @@ def generate(task: Task, session: Session) -> np.ndarray:
             arguments["mask_image"] = _white_where_transparent(task.mask)
         check_call(opened.pipeline, arguments)
     except InputError as error:  # whose advice is in the words of the command line
-        raise InputError(re.sub(r"--([a-z-]+)", lambda option: option[1].replace("-", "_"), str(error))) from None
+        raise InputError(
+            re.sub(r"--(?:arg )?([a-z-]+)", lambda option: option[1].replace("-", "_"), str(error))
+        ) from None
     _use_loras(task.loras, session)
     pictures = pictures_of(opened.pipeline(**arguments))
     if not np.isfinite(pictures).all():

@@ -36,6 +36,8 @@ class ApiError(Exception):
 class Limits:
     side: int = 2048
     steps: int = 100
+    fixed_steps: int | None = None
+    """The plan's own, if it has the key `steps`."""
     images: int = 4
     frames: int = 129
     upload_bytes: int = 20 << 20
@@ -55,6 +57,7 @@ class Fields(BaseModel):
     seed: Annotated[int, Field(ge=0, lt=2**62)] | None = None
     steps: _Count | None = None
     guidance: Annotated[FiniteFloat, Field(ge=0, le=100)] | None = None
+    true_cfg_scale: Annotated[FiniteFloat, Field(ge=0, le=100)] | None = None
     negative_prompt: _Text | None = None
     lora: dict[str, Annotated[FiniteFloat, Field(ge=-10, le=10)]] = {}
 
@@ -82,12 +85,17 @@ class Fields(BaseModel):
         if unknown := next((name for name in self.lora if name not in loras), None):
             known = f"This server has {', '.join(loras)}." if loras else "This server was started with none."
             raise ApiError(400, f"There is no LoRA {unknown[:80]!r}. {known}", param="lora")
+        if limits.fixed_steps and self.steps not in (None, limits.fixed_steps):
+            raise ApiError(
+                400, f"This server's plan fixes steps at {limits.fixed_steps}. Leave out steps.", param="steps"
+            )
+        scales = {} if self.true_cfg_scale is None else {"true_cfg_scale": self.true_cfg_scale}
         inputs = Inputs(
             prompts=[self.prompt],
             negative_prompt=self.negative_prompt,
             guidance=self.guidance,
             seed=secrets.randbelow(2**32) if self.seed is None else self.seed,
-            arguments=more.get("arguments", {}),
+            arguments=more.get("arguments", {}) | scales,
         )
         shape = Shape(width=width, height=height, frames=frames, steps=self.steps, batch=batch)
         return Task(inputs, shape, self.lora, more.get("image"), more.get("mask"))

@@ -157,6 +157,8 @@ async def _read_form(request: Request, pictures: tuple[str, ...]) -> tuple[dict[
                     takes = f"one file each as {' and '.join(pictures)}" if pictures else "no file"
                     raise ApiError(400, f"This route takes {takes}.", param=name[:80])
                 files[name] = await value.read()
+            elif key in values:
+                raise ApiError(400, f"The form gives {key[:80]} twice. Keep one.", param=key[:80])
             elif (lora := re.fullmatch(r"lora\[(.*)\]", key)) and isinstance(values.setdefault("lora", {}), dict):
                 values["lora"] |= {lora[1]: value} if lora[1] else {value: 1}
             else:

@@ -75,7 +75,7 @@ def serve(
         raise InputError("Serving videos needs the package imageio-ffmpeg. Run: pip install imageio-ffmpeg")
     for width, height in sizes:
         tell(f"Warming up {width}x{height}")
-        shape = Shape(width=width, height=height, steps=_WARM_UP_STEPS)
+        shape = Shape(width=width, height=height, steps=pipeline.plan.steps or _WARM_UP_STEPS)
         # With every LoRA, so that their slots are as large as any request needs before the blocks are compiled.
         service.warm_up(Task(Inputs(prompts=[DEFAULT_PROMPT]), shape, dict.fromkeys(adapters, 0.0)))
     host, port = listener.getsockname()[:2]

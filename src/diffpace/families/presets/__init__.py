@@ -1,6 +1,8 @@
 """Real architectures built in code, each at full size and tiny, so that `random:NAME` needs no download."""
 
-from diffpace.families.presets import chroma, cogvideox, hunyuan_video, ltx2, z_image
+from typing import Any
+
+from diffpace.families.presets import chroma, cogvideox, hunyuan_video, ltx2, qwen_image, z_image
 
 WITHOUT_FAMILY = {
     "Z-Image": z_image.PRESETS,
@@ -10,3 +12,21 @@ WITHOUT_FAMILY = {
     "CogVideoX": cogvideox.PRESETS,
 }
 """By model. The others are in their written family's `presets`."""
+
+CALLS_WITHOUT_PRESET: dict[str, dict[str, Any]] = {
+    "stabilityai/sd-turbo": {"num_inference_steps": 1, "guidance_scale": 0.0},
+    "stabilityai/sdxl-turbo": {"num_inference_steps": 1, "guidance_scale": 0.0},
+    "stabilityai/stable-diffusion-3.5-large-turbo": {"num_inference_steps": 4, "guidance_scale": 0.0},
+    "stabilityai/stable-diffusion-3.5-medium": {"num_inference_steps": 40, "guidance_scale": 4.5},
+    "Qwen/Qwen-Image-2512": qwen_image.CALL,
+    "Qwen/Qwen-Image-Edit-2509": qwen_image.GUIDED | {"num_inference_steps": 40},
+    "Qwen/Qwen-Image-Edit-2511": qwen_image.GUIDED | {"num_inference_steps": 40},
+    "Wan-AI/Wan2.2-I2V-A14B-Diffusers": {"num_inference_steps": 40, "guidance_scale": 3.5},
+}
+"""The makers' calls for Hub ids that no preset stands for."""
+
+PARTS_IN_FP32 = {
+    **dict.fromkeys(("WanImageToVideo", "ChronoEdit"), ("vae", "image_encoder")),
+    **dict.fromkeys(("Wan", "SkyReelsV2", "LucyEdit", "Helios", "Allegro"), ("vae",)),
+}
+"""The components that the makers keep in fp32, by how the pipeline's class name begins. The first match counts."""

@@ -25,6 +25,10 @@ def build(*, tiny: bool) -> Any:
 
 
 PRESETS = {
-    "chroma": Preset(partial(build, tiny=False), hub_ids=("lodestones/Chroma1-HD",)),
+    "chroma": Preset(
+        partial(build, tiny=False),
+        {"num_inference_steps": 40, "guidance_scale": 3.0},
+        hub_ids=("lodestones/Chroma1-HD",),
+    ),
     "chroma-tiny": Preset(partial(build, tiny=True), components.tiny_call(max_sequence_length=64)),
 }

@@ -37,7 +37,9 @@ PRESETS = {
         hub_ids=("black-forest-labs/FLUX.1-schnell",),
     ),
     "flux.1-kontext": Preset(
-        partial(build, tiny=False, pipeline="FluxKontextPipeline"), hub_ids=("black-forest-labs/FLUX.1-Kontext-dev",)
+        partial(build, tiny=False, pipeline="FluxKontextPipeline"),
+        {"guidance_scale": 2.5},
+        hub_ids=("black-forest-labs/FLUX.1-Kontext-dev",),
     ),
     "flux-tiny": Preset(partial(build, tiny=True), components.tiny_call(max_sequence_length=64)),
     "flux.1-schnell-tiny": Preset(

@@ -38,9 +38,13 @@ def build_edit(*, tiny: bool, **sizes: int) -> Any:
     return pipeline
 
 
+GUIDED: dict[str, Any] = {"negative_prompt": " "}
+"""Without a negative prompt the pipelines do not guide."""
+CALL = GUIDED | {"height": 1328, "width": 1328}
+
 PRESETS = {
-    "qwen-image": Preset(partial(build, tiny=False), hub_ids=("Qwen/Qwen-Image",)),
-    "qwen-image-edit": Preset(partial(build_edit, tiny=False), hub_ids=("Qwen/Qwen-Image-Edit",)),
+    "qwen-image": Preset(partial(build, tiny=False), CALL, hub_ids=("Qwen/Qwen-Image",)),
+    "qwen-image-edit": Preset(partial(build_edit, tiny=False), GUIDED, hub_ids=("Qwen/Qwen-Image-Edit",)),
     "qwen-image-tiny": Preset(partial(build, tiny=True, num_layers=2), components.tiny_call()),
     "qwen-image-edit-tiny": Preset(partial(build_edit, tiny=True, num_layers=3), components.tiny_call()),
 }

@@ -44,7 +44,9 @@ PRESETS = {
         partial(full, layers=24, heads=24), hub_ids=("stabilityai/stable-diffusion-3-medium-diffusers",)
     ),
     "sd3.5-large": Preset(
-        partial(full, layers=38, heads=38, qk_norm="rms_norm"), hub_ids=("stabilityai/stable-diffusion-3.5-large",)
+        partial(full, layers=38, heads=38, qk_norm="rms_norm"),
+        {"guidance_scale": 3.5},
+        hub_ids=("stabilityai/stable-diffusion-3.5-large",),
     ),
     "sd3-tiny": Preset(tiny, TINY_CALL),
     "sd3.5-tiny": Preset(partial(tiny, qk_norm="rms_norm", dual_attention_layers=(0,)), TINY_CALL),

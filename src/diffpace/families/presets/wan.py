@@ -67,7 +67,7 @@ PRESETS = {
     "wan2.1-14b": Preset(build, hub_ids=("Wan-AI/Wan2.1-T2V-14B-Diffusers",)),
     "wan2.2-t2v-a14b": Preset(
         partial(build, boundary_ratio=0.875),
-        {"num_inference_steps": 40, "guidance_scale": 4.0},
+        {"num_inference_steps": 40, "guidance_scale": 4.0, "guidance_scale_2": 3.0, "height": 720, "width": 1280},
         hub_ids=("Wan-AI/Wan2.2-T2V-A14B-Diffusers",),
     ),
     "wan2.2-ti2v-5b": Preset(

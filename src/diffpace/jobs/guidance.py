@@ -1,0 +1,111 @@
+"""Guidance and the negative prompt: making them take effect, or refusing them where a pipeline would ignore them."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from diffpace.engine.parts import is_denoiser
+from diffpace.errors import InputError
+from diffpace.private.diffusers_loading import with_guidance_scales
+
+EMPTY_NEGATIVE = " "
+"""Pipelines with `true_cfg_scale` guide only against a negative prompt. This one stands for none."""
+_TRUE_CFG = "true_cfg_scale"
+_NO_GUIDANCE = (0, 1)
+_USUAL_SCALE = 4
+_NEEDING_GUIDANCE = ("negative_prompt", "guidance_scale_2", "guidance_rescale")
+
+
+def guidance_argument(pipeline: Any, defaults: Mapping[str, Any]) -> str:
+    """The argument that `--guidance` sets.
+
+    Beside `true_cfg_scale`, `guidance_scale` only feeds a denoiser that embeds it, which Qwen-Image's does not. A model
+    whose own default turns guidance off, as FLUX.1-schnell's does, was distilled without it and is not guided unasked.
+    """
+    takes_true_cfg = _TRUE_CFG in inspect.signature(pipeline.__call__).parameters
+    is_distilled = defaults.get("guidance_scale") in _NO_GUIDANCE
+    return (
+        _TRUE_CFG if takes_true_cfg and not (is_distilled or _reads_scale(pipeline, _USUAL_SCALE)) else "guidance_scale"
+    )
+
+
+def settle_guidance(pipeline: Any, arguments: dict[str, Any], asked: Mapping[str, str], scale_name: str) -> None:
+    """Complete a call's arguments so that the guidance which was asked for acts, and refuse what still would not.
+
+    Args:
+        asked: For each argument that the user gave, the option that gave it.
+        scale_name: The argument that `--guidance` sets.
+    """
+    title, scale = type(pipeline).__name__, arguments.get("guidance_scale")
+    true_scale = arguments.get(_TRUE_CFG)
+    if _TRUE_CFG in asked and isinstance(true_scale, int | float):
+        if true_scale > 1 and arguments.get("negative_prompt") is None:
+            prompts = arguments.get("prompt")
+            arguments["negative_prompt"] = [EMPTY_NEGATIVE] * len(prompts) if prompts else EMPTY_NEGATIVE
+        if true_scale < 1 and true_scale not in _NO_GUIDANCE:
+            raise InputError(f"{title} would ignore a guidance of {true_scale:g}. Leave out {asked[_TRUE_CFG]}.")
+    is_a_scale = "guidance_scale" in asked and isinstance(scale, int | float) and scale not in _NO_GUIDANCE
+    if is_a_scale and not _reads_scale(pipeline, arguments["guidance_scale"]):
+        raise InputError(
+            f"This {title} would ignore a guidance of {scale:g}. Leave out {asked['guidance_scale']}"
+            f"{_or_turn_on(pipeline, arguments, scale_name)}."
+        )
+    for name, option in asked.items():
+        if name.startswith(_NEEDING_GUIDANCE) and _says_something(arguments[name]) and not _guides(pipeline, arguments):
+            raise InputError(
+                f"This {title} runs without classifier-free guidance, so it would ignore {name}. "
+                f"Leave out {option}{_or_turn_on(pipeline, arguments, scale_name)}."
+            )
+
+
+def _says_something(value: Any) -> bool:
+    """Clients send a blank negative prompt, or a rescale of 0, for none."""
+    return any(str(item or "").strip() for item in (value if isinstance(value, list) else [value]))
+
+
+def _or_turn_on(pipeline: Any, arguments: Mapping[str, Any], scale_name: str) -> str:
+    """Advice on turning guidance on, if a setting does that for this pipeline."""
+    for name in (scale_name, _TRUE_CFG):
+        if _takes(pipeline, name) and _guides(pipeline, {**arguments, name: _USUAL_SCALE}):
+            option = "--guidance " if name == scale_name else f"--arg {name}="
+            return f", or use {option}{_USUAL_SCALE}, which doubles the work"
+    return ""
+
+
+def _takes(pipeline: Any, name: str) -> bool:
+    return name in inspect.signature(pipeline.__call__).parameters
+
+
+def _guides(pipeline: Any, arguments: Mapping[str, Any]) -> bool:
+    """Whether this call has a negative branch. Where nothing tells, it is taken to have one."""
+    scales = {
+        name: arguments.get(name, parameter.default)
+        for name, parameter in inspect.signature(pipeline.__call__).parameters.items()
+        if name.endswith("guidance_scale") or name == _TRUE_CFG
+    }
+    if (guider := getattr(pipeline, "guider", None)) is not None:
+        return bool(guider.get_state()["enabled"] and guider.new().num_conditions > 1)
+    try:
+        if hasattr(type(pipeline), "do_classifier_free_guidance"):
+            return bool(with_guidance_scales(pipeline, scales).do_classifier_free_guidance)
+        return bool(scales.get(_TRUE_CFG, scales.get("guidance_scale", _USUAL_SCALE)) > 1)
+    except (TypeError, AttributeError):  # a scale that the pipeline works out later, or one for each step
+        return True
+
+
+def _reads_scale(pipeline: Any, scale: float) -> bool:
+    """Whether such a `guidance_scale` acts: as the denoiser's input, or between two branches."""
+    configs = [getattr(part, "config", {}) for name, part in pipeline.components.items() if is_denoiser(name)]
+    embeds = [
+        value
+        for config in configs
+        for key, value in dict(config).items()
+        if key.startswith("guidance_embed") or key == "time_cond_proj_dim"
+    ]
+    if any(embeds):
+        return True
+    if hasattr(type(pipeline), "do_classifier_free_guidance"):
+        others_off = dict.fromkeys(inspect.signature(pipeline.__call__).parameters, 1)
+        return _guides(pipeline, others_off | {"guidance_scale": scale})
+    only_embeds = _takes(pipeline, _TRUE_CFG) or (bool(embeds) and not _takes(pipeline, "negative_prompt"))
+    return not only_embeds and scale > 1
