@@ -103,6 +103,7 @@ def begin_result(session: Session, command: list[str] | None) -> Result:
         environment=machine.describe_environment(session.launcher.machines),
         command=command,
         warmup=request.warmup,
+        assumed=list(session.findings.assumed),
         warnings=warnings,
     )
     return scrubbed(result)

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from diffpace.engine.parts import parts_of
 from diffpace.errors import InputError
 from diffpace.instruments.profiling import check_activities, check_nvtx
-from diffpace.jobs.call_arguments import call_arguments, check_call, deals_images, default_steps, parameters_of
+from diffpace.jobs.call_arguments import (
+    assumptions_for,
+    call_arguments,
+    check_call,
+    deals_images,
+    default_steps,
+    parameters_of,
+)
 from diffpace.jobs.loading import check_files, skeleton
 from diffpace.loading import peers
 from diffpace.loading.sources import check_function, is_function
@@ -24,6 +31,7 @@ class Findings:
     pipeline: str | None = None
     """Its class. None where only running the user's function would tell."""
     makes_video: bool = False
+    assumed: tuple[str, ...] = ()
 
 
 def check_devices(plans: list[Plan], threads: int | None, launcher: Launcher, *, share_gpu: bool = False) -> list[str]:
@@ -89,4 +97,6 @@ def check_request(request: Request, plans: list[Plan]) -> Findings:
         window = request.profiling and request.profiling.steps
         if steps and window and window[0] >= steps:
             raise InputError(f"--profile-steps starts at step {window[0]}, and the steps are 0 to {steps - 1}.")
-    return Findings(type(pipeline).__name__, "num_frames" in parameters_of(pipeline))
+    return Findings(
+        type(pipeline).__name__, "num_frames" in parameters_of(pipeline), (*assumptions_for(opened, request),)
+    )

@@ -45,13 +45,15 @@ class Verifier:
         self, request: Request, plan: Plan, reference: Plan, *, offload: bool = False, allowed: float = 0.0
     ) -> Verdict:
         """`allowed` is a relative error that passes at any place, for a plan that is lossy."""
-        dtype = request.dtype or "fp32"
         found, notes = self._record(Job(task="record", request=request, plan=str(plan)))
+        dtype = notes.dtype
         job = Job(task="record", request=request, plan=str(reference), offload=offload)
         expected, rounded = self._baseline(job)
         in_fp32 = None
         if dtype != "fp32":
-            job = replace(job, request=replace(request, dtype="fp32"), timesteps=rounded.timesteps)
+            job = replace(
+                job, request=replace(request, dtype="fp32", dtype_is_default=False), timesteps=rounded.timesteps
+            )
             if reference.attention is not None:  # most kernels take no fp32
                 job = replace(job, plan=str(dataclasses.replace(reference, attention=None)))
             in_fp32, _ = self._baseline(job)

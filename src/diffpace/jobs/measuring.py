@@ -21,7 +21,7 @@ from diffpace.engine.observers import Decision, GraphEvent, Observer, observe
 from diffpace.instruments.profiling import profile
 from diffpace.jobs import rounding
 from diffpace.jobs.call_arguments import call_arguments, check_call, deals_images, default_steps, pictures_of
-from diffpace.jobs.loading import load
+from diffpace.jobs.loading import dtype_of, load
 from diffpace.jobs.resizing import decoded_sizes, remarks_on_resizing
 from diffpace.loading import peers
 from diffpace.loading.build import Opened
@@ -140,7 +140,7 @@ def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -
     check_call(pipeline, call_arguments(opened, request.inputs, shape, range(shape.batch)))
     memory.reset_peak(rank.device)
     count, runs, made = request.warmup + request.repeat, [], []
-    in_16_bits = request.dtype != "fp32"
+    in_16_bits = dtype_of(opened, request) != "fp32"
     draws = rounding.draws_for(shape.batch) if job.measures_rounding and in_16_bits else 0
     passes = count + draws + (request.profiling is not None)
     with peers.refusals(plan), decoded_sizes(pipeline) as decoded, observe(graphs := GraphLog()):
@@ -190,7 +190,7 @@ def _measure(job: Job, rank: Rank, opened: Opened, shape: Shape, folder: Path) -
         frames=whole.shape[1] if whole.ndim == 5 else None,
         steps=steps,
         batch=len(whole) // len(made),
-        dtype=str(request.dtype),
+        dtype=dtype_of(opened, request),
         devices=plan.devices,
         threads=torch.get_num_threads(),
         warnings=[*rank.warnings, *remarks_on_resizing(decoded, whole)],

@@ -19,7 +19,7 @@ from diffpace.engine.observers import observe
 from diffpace.engine.parts import Denoiser, parts_of
 from diffpace.engine.runtime import Runtime
 from diffpace.jobs.call_arguments import call_arguments, check_call, default_steps, pictures_of
-from diffpace.jobs.loading import load
+from diffpace.jobs.loading import dtype_of, load
 from diffpace.loading import peers
 from diffpace.parallel.data import BatchShard
 from diffpace.parallel.derived.segments import DerivedSequenceLayout
@@ -135,6 +135,7 @@ class NoiseInFp32(TorchFunctionMode):
 class Notes(Struct):
     warnings: list[str]
     timesteps: list[list[float]]
+    dtype: str
 
 
 class Timesteps:
@@ -192,7 +193,9 @@ def record_job(job: Job, rank: Rank) -> Iterator[Notes]:
         Path(job.folder, "recording").write_bytes(pickle.dumps(assemble(by_rank)))
     seen = {pair for each in rank.gather(timesteps.seen) for pair in each}
     steps = range(max((step for step, _ in seen), default=-1) + 1)
-    yield Notes(rank.warnings, [[value for at, value in seen if at == step] for step in steps])
+    yield Notes(
+        rank.warnings, [[value for at, value in seen if at == step] for step in steps], dtype_of(opened, request)
+    )
 
 
 def read_recording(job: Job) -> Recording:

@@ -69,7 +69,9 @@ def _load(setup: Setup, session: Session) -> list[str]:
     opened = None
     if setup.build is not None:  # a function's own dtype holds, unless another was asked for
         opened = from_function(unpack(setup.build, session.device), setup.model.name, dtype if setup.dtype else None)
-    session.opened = load_pipeline(setup.model, session.plan, dtype, session.device, opened=opened)
+    session.opened = load_pipeline(
+        setup.model, session.plan, dtype, session.device, own_dtypes=not setup.dtype, opened=opened
+    )
     cls = type(session.opened.pipeline)
     return [name for name in dir(cls) if not name.startswith("_") and callable(getattr(cls, name))]
 

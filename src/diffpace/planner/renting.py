@@ -7,8 +7,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from diffpace.errors import InputError, PlanError
-from diffpace.jobs.call_arguments import parameters_of
-from diffpace.jobs.loading import check_files, with_preset
+from diffpace.jobs.call_arguments import assumptions_for, parameters_of
+from diffpace.jobs.loading import check_files, dtype_of, with_preset
 from diffpace.loading import sources
 from diffpace.plan import Plan
 from diffpace.planner.cost import accuracy
@@ -47,7 +47,7 @@ def estimate(
     if devices and devices % nodes:
         raise InputError(f"{nodes} machines do not share {devices} devices evenly. --devices counts those of all.")
     first = offers[0].hardware
-    request = replace(request, dtype=request.dtype or ("bf16" if first.kind == "cuda" else "fp32"))
+    request = request.with_default_dtype("bf16" if first.kind == "cuda" else "fp32")
     found: list[Estimate] = []
     dropped: list[Dropped] = []
     with display.task("estimating") as update:
@@ -65,6 +65,8 @@ def estimate(
                 own, refused = _given_plans(estimator, plans, hit_rate, may_drop=len(offers) > 1)
             found += [_priced(each, offer, shared.shape.batch) for each in own]
             dropped += [each for each in refused if each not in dropped]
+    for assumption in assumptions_for(shared.opened, request):
+        display.log(assumption)
     if not found:
         raise InputError(f"No plan suits this model. {dropped[0].reason}")
 
@@ -79,7 +81,7 @@ def estimate(
         frames=shape[1] if len(shape) == 5 else None,
         steps=len(shared.script.steps),
         batch=shared.shape.batch,
-        dtype=str(request.dtype),
+        dtype=dtype_of(shared.opened, request),
         plans=sorted(found, key=lambda each: each.seconds),
         dropped=dropped,
         warnings=_warnings(shared, offers),

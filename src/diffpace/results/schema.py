@@ -179,6 +179,8 @@ class Result(Struct, kw_only=True):
     warmup: int | None = None
     source: str | None = None
     """The other tool whose file this was read from."""
+    assumed: list[str] = []
+    """The makers' settings that filled what the command left open."""
     warnings: list[str] = []
     cases: list[Case] = []
 
