@@ -55,7 +55,8 @@ def test_a_known_model_gets_its_makers_call_unless_the_user_gives_one(tmp_path, 
     assert (found["num_inference_steps"], found["guidance_scale"], found["max_sequence_length"]) == (4, 0, 256)
     assert arguments_of(asked, opened)["num_inference_steps"] == 2
     assert assumptions_for(opened, asked) == [
-        "Assumed, as the makers of black-forest-labs/FLUX.1-schnell advise: guidance_scale=0.0, max_sequence_length=256."
+        "Assumed, as the makers of black-forest-labs/FLUX.1-schnell advise: "
+        "guidance_scale=0.0, max_sequence_length=256."
     ]
 
 

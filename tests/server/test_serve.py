@@ -24,7 +24,7 @@ from safetensors.torch import save_file
 
 from diffpace.families import all_presets
 from diffpace.server.gate import Gate
-from diffpace.server.requests import Limits
+from diffpace.server.requests import ApiError, ImageFields, Limits
 from tests import models
 from tests.commands.conftest import diffpace  # noqa: F401
 from tests.optimize.test_lora import lora_for
@@ -124,6 +124,9 @@ def test_pictures_edits_and_loras_equal_stocks(server):
     unseeded = generate(server)
     assert are_equal(pixels(unseeded), stocks(stock, unseeded.data[0].seed))
 
+    guided = {"negative_prompt": "fog", "true_cfg_scale": 4}
+    assert are_equal(pixels(generate(server, seed=7, **guided)), stocks(stock, 7, **guided))
+
     photo, mask = Image.radial_gradient("L").convert("RGB").resize((64, 64)), Image.new("RGBA", (64, 64), "black")
     mask.paste((0, 0, 0, 0), (0, 0, 32, 64))
     edit = {
@@ -155,6 +158,7 @@ def test_bad_requests_get_errors_in_openais_shape(server):
         ({"size": "big"}, 400, "size", "1024x768"),
         ({"n": 5}, 400, "n", "limit for n is 4"),
         ({"steps": 0}, 400, "steps", "greater than or equal to 1"),
+        ({"negative_prompt": "fog"}, 400, None, "Leave out negative_prompt, or use true_cfg_scale=4"),
         ({"sede": 1}, 400, "sede", "The fields are prompt"),
         ({"lora": "/tmp/other.safetensors"}, 400, "lora", "This server has ink"),
         ({"response_format": "url"}, 400, "response_format", "b64_json"),
@@ -245,6 +249,13 @@ def test_a_killed_rank_fails_one_request_and_sigterm_waits_for_an_image(tmp_path
 def test_without_a_key_only_local_pages_and_programs_are_served(headers, status):
     refusal = Gate(None, SimpleNamespace(limits=Limits()), None)._refusal(headers)
     assert (refusal and refusal.status) == status
+
+
+def test_steps_that_the_plan_would_replace_are_refused():
+    limits = Limits(fixed_steps=4)
+    assert ImageFields(prompt="a", steps=4).task(limits, []).shape.steps == 4
+    with pytest.raises(ApiError, match="fixes steps at 4"):
+        ImageFields(prompt="a", steps=20).task(limits, [])
 
 
 def test_refusals_before_anything_loads(diffpace, monkeypatch):  # noqa: F811

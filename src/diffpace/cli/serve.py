@@ -10,7 +10,7 @@ from diffpace.cli.options import ModelName, check_count, read_lora, read_sizes, 
 from diffpace.errors import CaseError, InputError, RankError
 from diffpace.paths import at_home
 from diffpace.plan import Plan
-from diffpace.request import DEFAULT_MODEL
+from diffpace.request import DEFAULT_MODEL, split_component
 from diffpace.results.typed import read_duration
 
 _Limit = Annotated[int, Parameter(group=Group.create_ordered("Limits"))]
@@ -63,9 +63,9 @@ def serve(
     size
         A size to warm up before serving. Repeat it for several.
     adapter
-        NAME=FILE: a LoRA that requests can ask for by that name. Repeat it for several.
+        NAME=FILE[@COMPONENT]: a LoRA that requests can ask for by that name. Repeat it for several.
     lora
-        FILE or FILE:SCALE, fused into the weights for every request.
+        FILE[:SCALE][@COMPONENT], fused into the weights for every request.
     fps
         The frames a second of a video.
     dtype
@@ -77,7 +77,7 @@ def serve(
     scheduler
         Another scheduler, as in EulerDiscrete:timestep_spacing=trailing.
     denoiser
-        A single .safetensors file that replaces the transformer or UNet.
+        FILE[@COMPONENT]: a single .safetensors file that replaces the transformer or UNet.
     threads
         CPU threads for each rank.
     timeout
@@ -165,12 +165,13 @@ def serve(
 def _read_adapters(items: list[str]) -> dict[str, str]:
     adapters: dict[str, str] = {}
     for item in items:
-        name, _, file = item.partition("=")
+        name, _, text = item.partition("=")
+        file, component = split_component(text)
         if not re.fullmatch(r"[\w-]+", name, re.ASCII) or not file.endswith(".safetensors") or name in adapters:
             raise InputError(f"--adapter takes a new name and a file, as in ink=ink.safetensors, not {item!r}.")
         if not at_home(file).is_file():
             raise InputError(f"--adapter: there is no file {file}.")
-        adapters[name] = str(at_home(file).resolve())
+        adapters[name] = str(at_home(file).absolute()) + (f"@{component}" if component else "")
     if adapters and not find_spec("peft"):
         raise InputError("--adapter needs the package peft, which is not installed. Run: pip install peft")
     return adapters

@@ -14,7 +14,7 @@ from diffpace.loading import sources
 from diffpace.loading.build import Opened
 from diffpace.loading.pipeline import load_on_meta, load_pipeline
 from diffpace.plan import Plan
-from diffpace.request import Dtype, Job, Request
+from diffpace.request import Dtype, Job, Request, split_component
 from diffpace.results.schema import Inputs, Model
 from diffpace.workers.machine import DTYPES
 
@@ -59,8 +59,9 @@ def load(job: Job, device: torch.device) -> Opened:
 
 
 def check_files(model: Model, inputs: Inputs, *, needs_pictures: bool = True) -> None:
-    named = [("--denoiser", model.denoiser), ("--image", inputs.image), ("--control-image", inputs.control_image)]
-    for option, file in [*named, *(("--lora", file) for file, _ in model.loras)]:
+    weights = [("--denoiser", model.denoiser), *(("--lora", text) for text, _ in model.loras)]
+    named = [(option, text and split_component(text)[0]) for option, text in weights]
+    for option, file in [*named, ("--image", inputs.image), ("--control-image", inputs.control_image)]:
         if file is not None and not Path(file).is_file():
             raise InputError(f"{option}: there is no file {file}.")
         if file is not None and option in ("--denoiser", "--lora") and not file.endswith(".safetensors"):

@@ -62,7 +62,7 @@ def launch(
         dtype: For every part. By default bf16 on a GPU and fp32 on a CPU, but a part keeps the dtype that its makers
             or the function gave it.
         revision, variant, scheduler, denoiser, controlnet: As the commands' options of those names.
-        loras: Files, each with its scale, to fuse into the weights. ``low.safetensors@transformer_2`` names the denoiser.
+        loras: Files, each with its scale, to fuse into the weights. ``FILE@transformer_2`` names the denoiser.
         threads: For each rank. By default the cores are divided among the ranks.
         timeout: The seconds without a finished step after which a call counts as hung.
     """

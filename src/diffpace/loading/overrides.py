@@ -15,7 +15,7 @@ from diffpace.loading.completeness import load_whole
 from diffpace.loading.single_file import load_denoiser
 from diffpace.loading.sources import explained
 from diffpace.loading.weights import meta_init, random_source, tie_and_cast
-from diffpace.request import read_assignments
+from diffpace.request import read_assignments, split_component
 
 RANDOM_CONTROLNET = "random"
 
@@ -52,13 +52,28 @@ def _follows_a_flow(scheduler: Any) -> bool:
     return "FlowMatch" in type(scheduler).__name__ or (can and scheduler.config.use_flow_sigmas)
 
 
-def replace_denoiser(opened: Opened, file: str, dtype: torch.dtype) -> None:
-    """Load a single-file checkpoint with the pipeline's own config."""
-    old = parts_of(opened.pipeline).denoisers[0]
-    with explained(file):
-        new = load_denoiser(old.module, file, dtype)
-    opened.sources.pop(old.module, None)
-    setattr(opened.pipeline, old.name, new)
+def chosen_denoiser(pipeline: Any, text: str, names: list[str]) -> str:
+    """The one among `names` that ``FILE[@COMPONENT]`` is for. Of several, the user must name one."""
+    title, (file, component) = type(pipeline).__name__, split_component(text)
+    if component in names or (component is None and len(names) == 1):
+        return component or names[0]
+    choices = " or ".join(f"@{name}" for name in names)
+    if component is None:
+        raise InputError(f"This {title} has {len(names)} denoisers. Say which one {file} is for: add {choices}.")
+    raise InputError(f"This {title} has no denoiser {component} that takes {file}. Write {choices}.")
+
+
+def replace_denoiser(opened: Opened, text: str, dtype: torch.dtype, *, weights: bool) -> None:
+    """Load a single-file checkpoint, ``FILE[@COMPONENT]``, with the pipeline's own config."""
+    models = {model.name: model.module for model in parts_of(opened.pipeline).denoisers if not model.is_controlnet}
+    if not models:
+        raise InputError(f"{type(opened.pipeline).__name__} has no transformer or UNet. Leave out `denoiser`.")
+    name, (file, _) = chosen_denoiser(opened.pipeline, text, list(models)), split_component(text)
+    if weights:
+        with explained(file):
+            new = load_denoiser(models[name], file, dtype)
+        opened.sources.pop(models[name], None)
+        setattr(opened.pipeline, name, new)
 
 
 def open_controlnet(opened: Opened, name: str, dtype: torch.dtype, *, weights: bool) -> nn.Module:

@@ -13,7 +13,7 @@ from diffpace.engine.installation import installation_of
 from diffpace.engine.parts import Denoiser, Part, is_denoiser
 from diffpace.loading import overrides, peers
 from diffpace.loading.build import Opened, open_pipeline
-from diffpace.loading.loras import fuse_loras
+from diffpace.loading.loras import fuse_loras, lora_target
 from diffpace.loading.weights import materialize
 from diffpace.optimize.offload.technique import Offload
 from diffpace.plan import Plan
@@ -99,8 +99,10 @@ def _adjust(opened: Opened, model: Model, dtype: torch.dtype, *, from_image: boo
     dtype = opened.dtype or dtype
     if model.scheduler:
         overrides.set_scheduler(opened.pipeline, model.scheduler)
-    if model.denoiser and weights:
-        overrides.replace_denoiser(opened, model.denoiser, dtype)
+    if model.denoiser:
+        overrides.replace_denoiser(opened, model.denoiser, dtype, weights=weights)
+    for text, _ in model.loras:
+        lora_target(opened.pipeline, text)
     controlnet = (
         overrides.open_controlnet(opened, model.controlnet, dtype, weights=weights) if model.controlnet else None
     )

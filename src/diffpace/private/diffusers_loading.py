@@ -33,3 +33,8 @@ def with_guidance_scales(pipeline: Any, scales: Mapping[str, Any]) -> Any:
     twin = copy.copy(pipeline)
     vars(twin).update({f"_{name}": value for name, value in scales.items()})
     return twin
+
+
+def lora_components(pipeline: Any) -> list[str]:
+    """The names of the components that a pipeline loads LoRAs into. Its main denoiser is first."""
+    return list(getattr(pipeline, "_lora_loadable_modules", ()))

@@ -14,8 +14,8 @@ from diffpace.errors import InputError
 from diffpace.jobs.call_arguments import call_arguments, check_call, parameters_of, pictures_of
 from diffpace.launching.session import Session
 from diffpace.loading.build import Opened
+from diffpace.loading.completeness import listed
 from diffpace.loading.loras import load_lora
-from diffpace.loading.sources import explained
 from diffpace.request import Shape
 from diffpace.results.schema import Inputs
 
@@ -44,11 +44,11 @@ def abilities(session: Session) -> Abilities:
 
 def load_adapters(files: dict[str, str], session: Session) -> None:
     pipeline = session.opened.pipeline
-    if not hasattr(pipeline, "load_lora_weights"):
-        raise InputError(f"{type(pipeline).__name__} takes no LoRA. Leave out --adapter.")
     for name, file in files.items():
-        with explained(file):
-            load_lora(pipeline, file, name)
+        if replaced := load_lora(pipeline, file, name):
+            raise InputError(
+                f"{file} replaces {listed(replaced)}, so a request could not turn it off. Fuse it with --lora."
+            )
     session.kept["loras"] = None  # which no request asks for
 
 

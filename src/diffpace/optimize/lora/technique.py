@@ -192,6 +192,15 @@ class LoraAdapters(Technique):
         return None
 
 
+def holder_of_adapters(module: nn.Module) -> nn.Module:
+    """The module that has a component's PEFT layers: its twin if it has one, and otherwise itself."""
+    installation = installation_of(module)
+    for technique in installation.techniques if installation else ():
+        if isinstance(technique, LoraAdapters) and technique.twin is not None:
+            return technique.twin
+    return module
+
+
 def _adapter_names(owner: Any) -> set[str]:
     listed = owner.get_list_adapters() if hasattr(owner, "get_list_adapters") else {}
     return {name for names in listed.values() for name in names}
