@@ -12,7 +12,7 @@ from diffpace.errors import InputError
 from diffpace.loading import sources
 from diffpace.loading.build import component_folders
 from diffpace.loading.checkpoints import weight_files
-from diffpace.request import Request
+from diffpace.request import Request, split_component
 from diffpace.results.schema import Result
 
 _CHUNK_BYTES = 8 << 20
@@ -68,7 +68,8 @@ def notes_on_resuming(stored: Result) -> list[str]:
 def _local_files(request: Request) -> Iterator[tuple[str, Path]]:
     """Each under a name that stays the same when the model's folder is moved."""
     model, inputs = request.model, request.inputs
-    named = [model.denoiser, inputs.image, inputs.control_image, *(file for file, _ in model.loras)]
+    weights = [split_component(text)[0] for text in (model.denoiser, *(text for text, _ in model.loras)) if text]
+    named = [*weights, inputs.image, inputs.control_image]
     if function := sources.FUNCTION.fullmatch(model.name):
         named.append(function[1])
     elif not model.name.startswith(sources.PRESET) and not sources.is_on_hub(model):
