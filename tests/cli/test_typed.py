@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from diffpace.cli import app, config, dialects
-from diffpace.cli.options import read_sizes
+from diffpace.cli.options import Options, read_sizes
 from diffpace.errors import InputError
 from diffpace.results.prompts import read_prompts
 from diffpace.results.typed import read_bytes, read_duration, read_percentage
@@ -48,6 +48,12 @@ def test_prompt_files(tmp_path, name):
         ("a.tsv", b'prompt\tkind\n"Starry Night\tArt\na fox\tAnimals\na pizza of 12"\tFood\n', "lines 2 to 4"),
         ("a.csv", b'prompt,kind\n"Starry Night,Art\na pizza of 12",Food\n', "lines 2 to 3"),
         ("a.csv", b'prompt\n"Starry Night\na pizza of 12"\n', "lines 2 to 3"),
+        ("a.csv", b"prompt,\na cat, oil painting\na dog,\n", "line 2: 2 cells under 1 headings"),
+        ("a.csv", b",prompt\na cat, oil painting\n", "line 2: 2 cells under 1 headings"),
+        ("a.csv", b'prompt\na cat\n""\na dog\n', "line 3: nothing under 'prompt'"),
+        ("a.csv", b"prompt,seed,seed\na cat,1,2\n", "two columns headed 'seed'"),
+        ("a.json", b'[{"prompt": " "}, {"prompt": "a dog"}]', "entry 1: the prompt is empty"),
+        ("a.jsonl", b'{"prompt": "a cat"}\n{"prompt": []}\n"a dog"', "entry 2: the prompt is empty"),
         ("a.txt", b"\n\n", "holds no prompt"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": ', "line 2"),
     ],
@@ -63,6 +69,11 @@ def test_an_unclear_prompt_file_names_the_cause(tmp_path, name, content, cause):
     [
         ("a.csv", 'caption,negative\na fox,blurry\na bird,"logo; text; blur"\n', ["a fox", "a bird"]),
         ("a.csv", "text,tag\na fox,prompt\na bird,x\n", ["a fox", "a bird"]),
+        ("a.csv", "| id | prompt |\n|---|:--:|\n| 1 | a fox, red |\n", ["a fox, red"]),
+        ("a.md", "# Mine\n\nid | prompt\n--- | ---\n1 | a fox\n", ["a fox"]),
+        ("a.txt", "id,prompt\n1,a fox\n", ["a fox"]),
+        ("a.txt", "Prompt\na fox, red\n", ["a fox, red"]),
+        ("a.csv", ",prompt\n0,a fox\n1,a bird\n", ["a fox", "a bird"]),
         ("a.csv", "Prompts\nid,prompt\n1,a fox\n", ["a fox"]),
         ("a.csv", 'id,prompt\n1,"a fox\nin snow"\n', ["a fox\nin snow"]),
         (
@@ -75,6 +86,50 @@ def test_an_unclear_prompt_file_names_the_cause(tmp_path, name, content, cause):
 def test_rows_that_look_like_headers_and_marks_that_are_text(tmp_path, name, text, prompts):
     (tmp_path / name).write_text(text)
     assert read_prompts(tmp_path / name) == prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "a.csv",
+            "id;prompt;Seed;width;height;CFG Scale;steps;negative\nx;a;7;96;64;2,5;3.0;fog\ny;b;8;96;64;2,5;3;fog",
+        ),
+        (
+            "a.json",
+            '{"id": 1, "size": "96x64", "guidance": 2.5, "num_inference_steps": 3, "negativePrompt": "fog", '
+            '"data": [{"prompt": "a", "seed": 7}, {"prompt": "b", "seed": 8}]}',
+        ),
+    ],
+)
+def test_a_files_columns_set_their_options_and_labels_are_named(tmp_path, capfd, name, text):
+    (tmp_path / name).write_text(text)
+    typed = Options(prompt=["a", "b"], seed=7, size=["96x64"], guidance=2.5, steps=3, negative_prompt="fog")
+    assert Options(prompts=tmp_path / name, size=["96 x 64"]).request("m") == typed.request("m")
+    assert "not used: id." in " ".join(capfd.readouterr().err.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("prompt,seed\na,7\nb,7", "line 3: the column 'seed' has 7, after 7 in line 2"),
+        ("prompt,negative\na,fog\nb,", "line 3: the column 'negative' has nothing"),
+        ("prompt,width\na,64", "both width and height"),
+        ("prompt,seed\na,1.23E+11", "'seed' takes a whole number"),
+        ("prompt,strength\na,0.5", "column 'strength', which a file of prompts cannot set"),
+        ("prompt,steps\na,3", "--steps differs from the column"),
+    ],
+)
+def test_a_column_that_cannot_take_effect_is_refused(tmp_path, text, cause):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        Options(prompts=tmp_path / "a.csv", steps=2).request("m")
+
+
+def test_a_typed_arg_replaces_only_its_own_key_of_an_option_file(tmp_path):
+    (tmp_path / "a.toml").write_text("arg = {strength = 0.5, eta = 1}")
+    [run] = config.expand(app, ["run", "--config", str(tmp_path / "a.toml"), "--arg", "eta=0"])
+    assert run.arguments == ["run", "--arg=strength=0.5", "--arg", "eta=0"]
 
 
 def test_a_name_may_begin_with_a_tilde(diffpace):

@@ -30,6 +30,10 @@ def expand(app: App, arguments: list[str]) -> list[Invocation]:
     fixed, swept = [command], {}
     for name, value in _settings(app, commands, command, file).items():
         option = options[name]
+        if name == "arg":  # each of its keys is an option of its own
+            keys = {_key_of(item) for item in take(typed, "--arg")[0]}
+            fixed += [f"--arg={item}" for item in _values(name, value, file) if _key_of(item) not in keys]
+            continue
         if _is_typed(option, typed, options):
             continue
         values = _values(name, value, file)
@@ -40,6 +44,10 @@ def expand(app: App, arguments: list[str]) -> list[Invocation]:
     if not swept:
         return [Invocation(fixed + typed)]
     return [*_sweep(fixed + typed, swept, file)]
+
+
+def _key_of(assignment: Any) -> str:
+    return str(assignment).partition("=")[0].strip()
 
 
 def _options(app: App, command: str) -> dict[str, Argument]:

@@ -2,15 +2,17 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
+from diffpace.cli.invocation import tell_once
 from diffpace.errors import InputError
 from diffpace.paths import at_home
-from diffpace.request import Dtype, Profiling, Request, Shape, read_assignments
+from diffpace.request import Dtype, Profiling, Request, Shape, read_assignments, split_component
+from diffpace.results.prompt_columns import read_columns
 from diffpace.results.prompts import read_prompts
 from diffpace.results.schema import Inputs, Model
 from diffpace.results.typed import read_duration
@@ -73,8 +75,8 @@ class Options:
     """Images in one call. Default: one for each prompt, and up to 16 from a file."""
     guidance: Annotated[float | None, Parameter(group=_GENERATION)] = None
     """The guidance scale."""
-    seed: Annotated[int, Parameter(group=_GENERATION)] = 0
-    """Image i has the seed plus i."""
+    seed: Annotated[int | None, Parameter(group=_GENERATION)] = None
+    """Image i has the seed plus i. Default: 0."""
     image: Annotated[Path | None, Parameter(group=_GENERATION)] = None
     """A picture to start from."""
     control_image: Annotated[Path | None, Parameter(group=_GENERATION)] = None
@@ -93,11 +95,11 @@ class Options:
     scheduler: Annotated[str | None, Parameter(group=_MODEL)] = None
     """Another scheduler, as in EulerDiscrete:timestep_spacing=trailing."""
     denoiser: Annotated[Path | None, Parameter(group=_MODEL)] = None
-    """A single .safetensors file that replaces the transformer or UNet."""
+    """FILE[@COMPONENT]: a single .safetensors file that replaces the transformer or UNet."""
     controlnet: Annotated[str | None, Parameter(group=_MODEL)] = None
     """A Hub id, a folder, or 'random'."""
     lora: Annotated[list[str], repeated(group=_MODEL)] = field(default_factory=list)
-    """FILE or FILE:SCALE, fused into the weights."""
+    """FILE[:SCALE][@COMPONENT], fused into the weights. Of two denoisers, name one, as in @transformer_2."""
 
     threads: Annotated[int | None, Parameter(group=_RUNNING)] = None
     """CPU threads for each rank. Default: the cores, divided among a plan's ranks."""
@@ -105,17 +107,38 @@ class Options:
     """End a case after so many seconds, or a time such as 10m."""
 
     def request(self, model: str, *, several_sizes: bool = False, **more: Any) -> Request:
+        if self.prompt and self.prompts:
+            raise InputError("--prompt and --prompts both give the prompts. Keep one.")
+        if not self.prompts:
+            return self._request(model, self.prompt, several_sizes=several_sizes, **more)
+        prompts = read_prompts(self.prompts)
+        settings, labels = read_columns(prompts.rows, self.prompts)
+        request = self._with_columns(settings)._request(model, list(prompts), several_sizes=several_sizes, **more)
+        if labels:
+            tell_once(f"{self.prompts}: these columns are taken as labels, and not used: {', '.join(labels)}.")
+        return request
+
+    def _with_columns(self, settings: dict[str, Any]) -> "Options":
+        """With the options that a file of prompts sets. One that is also typed must have the same value."""
+        if "size" in settings:
+            settings = settings | {"size": [settings["size"]]}
+        for name, value in settings.items():
+            typed = getattr(self, name)
+            agree = [*map(read_sizes, typed)] == [*map(read_sizes, value)] if name == "size" else typed == value
+            if typed not in (None, []) and not agree:
+                option = f"--{name.replace('_', '-')}"
+                raise InputError(f"{option} differs from the column of {self.prompts} that sets it. Keep one.")
+        return replace(self, **settings)
+
+    def _request(self, model: str, prompts: list[str], *, several_sizes: bool, **more: Any) -> Request:
         for name in ("frames", "steps", "batch", "blocks", "threads"):
             check_count(name, getattr(self, name))
-        if not 0 <= self.seed < 2**62:
+        if not 0 <= (self.seed or 0) < 2**62:
             raise InputError(f"--seed takes a whole number from 0 to 2^62, not {self.seed}.")
         if self.guidance is not None and not math.isfinite(self.guidance):
             raise InputError(f"--guidance takes a finite number, not {self.guidance}.")
         if self.dtype is not None and self.dtype.lower() not in _DTYPES:
             raise InputError(f"--dtype is fp32, bf16 or fp16, not {self.dtype!r}.")
-        if self.prompt and self.prompts:
-            raise InputError("--prompt and --prompts both give the prompts. Keep one.")
-        prompts = read_prompts(self.prompts) if self.prompts else self.prompt
         for prompt in (*prompts, self.negative_prompt or ""):
             if re.search("[\ud800-\udfff]", prompt):
                 raise InputError(
@@ -144,7 +167,7 @@ class Options:
                 prompts=prompts,
                 negative_prompt=self.negative_prompt,
                 guidance=self.guidance,
-                seed=self.seed,
+                seed=self.seed or 0,
                 image=_text(self.image),
                 control_image=_text(self.control_image),
                 arguments=read_assignments(self.arg, "--arg"),
@@ -228,12 +251,14 @@ def read_steps(text: str) -> tuple[int, int]:
 
 
 def read_lora(text: str) -> tuple[str, float]:
-    file, colon, scale = text.rpartition(":")
-    if not colon or text.endswith(".safetensors"):
-        return str(at_home(text)), 1.0
+    """``FILE[:SCALE][@COMPONENT]`` as ``FILE[@COMPONENT]`` and the scale."""
+    scaled, component = split_component(text.strip())
+    file, colon, scale = scaled.rpartition(":")
+    if not colon or scaled.endswith(".safetensors"):
+        file, scale = scaled, "1"
     if not re.fullmatch(r"\s*[-+]?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*", scale):
-        raise InputError(f"--lora takes FILE or FILE:SCALE, as in style.safetensors:0.8, not {text!r}.")
-    return str(at_home(file)), float(scale)
+        raise InputError(f"--lora takes FILE[:SCALE][@COMPONENT], as in style.safetensors:0.8, not {text!r}.")
+    return str(at_home(file)) + (f"@{component}" if component else ""), float(scale)
 
 
 def _text(path: Path | None) -> str | None:

@@ -2,8 +2,10 @@
 
 import csv
 import io
+import re
+from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from diffpace.errors import InputError
 from diffpace.results.typed import fold
@@ -14,6 +16,15 @@ _HEADINGS = (("prompt", "prompts"), ("caption", "captions", "text", "prompt_text
 """The second kind counts only where there is none of the first."""
 _NO_DELIMITER = "\x1f"
 _TITLE_LINES = 20
+_MARKDOWN_RULE = re.compile(r"\|?(\s*:?-+:?\s*\|)+(\s*:?-+:?)?")
+
+
+class Row(NamedTuple):
+    prompt: str
+    place: str
+    """Where the file has it, as in "line 3"."""
+    others: dict[str, Any]
+    """Its other cells that are not empty, by heading."""
 
 
 class _Header(NamedTuple):
@@ -40,13 +51,20 @@ def prompt_columns(names: list[str]) -> list[int]:
     return next(filter(None, by_kind), [])
 
 
-def is_tabbed_table(text: str) -> bool:
-    """For a text file, as a spreadsheet's "Unicode text". Only a first line that says "prompt" is not a prompt."""
-    headers = _possible_headers(text.split("\n"), "\t")
-    return any(len(each.cells) > 1 or (each.skipped == 0 and each.says_prompt) for each in headers)
+def delimiters_in(text: str) -> str:
+    """Those that may part the cells of a text file, which is a table only if a header shows it. Otherwise none.
+
+    A spreadsheet's "Unicode text" has tabs, and Markdown a rule. Only a first line that says "prompt" is not a prompt.
+    """
+    lines = text.split("\n")
+    if any(len(header.cells) > 1 for header in _possible_headers(lines, "\t")):
+        return "\t"
+    if any(_MARKDOWN_RULE.fullmatch(line.strip()) for line in lines[:_TITLE_LINES]):
+        return "|"
+    return DELIMITERS if any(header.says_prompt for header in _possible_headers(lines[:1], DELIMITERS)) else ""
 
 
-def read_table(text: str, path: Path, delimiters: str) -> list[str]:
+def read_table(text: str, path: Path, delimiters: str) -> list[Row]:
     if not text.strip():
         return []
     lines = text.split("\n")
@@ -57,19 +75,27 @@ def read_table(text: str, path: Path, delimiters: str) -> list[str]:
     column, *others = places
     if others:
         raise InputError(f"{path} has prompts under both {header[column]!r} and {header[others[0]]!r}. Keep one.")
-    prompts = []
+    names, found = [cell.strip() for cell in header], []
+    if not names[0] and column > 0 and all(row[0].strip().isdecimal() for _, row in rows if row and row[0].strip()):
+        names[0] = "index"  # pandas and R write the rows' numbers without a heading
     for line, row in rows:
-        if not "".join(row).strip() or [*map(fold, row)] == [*map(fold, header)]:
+        typed = lines[line - 1].strip()
+        is_blank = not "".join(row).strip() and typed != '""'  # which is how a single column holds an empty cell
+        if is_blank or [*map(fold, row)] == [*map(fold, header)] or _MARKDOWN_RULE.fullmatch(typed):
             continue
-        if "".join(row[len(header) :]).strip():
+        if any(cell.strip() and not name for name, cell in zip_longest(names, row, fillvalue="")):
             raise InputError(
-                f"{path}, line {line}: {len(row)} cells under {len(header)} headings. "
-                f"Put a prompt that holds {delimiter!r} in double quotes."
+                f"{path}, line {line}: {_filled(row)} cells under {_filled(header)} headings, and one has none. "
+                f"Give every column a heading, and put a prompt that holds {delimiter!r} in double quotes."
             )
         if column >= len(row) or not row[column].strip():
             raise InputError(f"{path}, line {line}: nothing under {header[column]!r}. Fill it in, or remove the line.")
-        prompts.append(row[column])
-    return prompts
+        cells: dict[str, Any] = {}
+        for place, (name, cell) in enumerate(zip(names, map(str.strip, row), strict=False)):
+            if place != column and cell and cells.setdefault(name, cell) != cell:
+                raise InputError(f"{path} has two columns headed {name!r}. Keep one.")
+        found.append(Row(row[column], f"line {line}", cells))
+    return found
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
