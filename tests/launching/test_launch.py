@@ -6,12 +6,14 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 import diffpace
 from diffpace import PlanError, RankError
@@ -173,6 +175,19 @@ def test_a_rank_that_hangs_or_fails_alone_is_named(pipe, stock, monkeypatch):
     with pytest.raises(RankError, match="Rank 1 failed with MemoryError: no room"):
         pipe(**CALL, joint_attention_kwargs={"fail": 1})
     assert is_right(pipe, stock)
+
+
+@pytest.mark.slow
+def test_a_replica_does_not_restart_on_a_file_that_has_changed(tmp_path):
+    file, transformer = tmp_path / "style.safetensors", models.pipeline("flux")[0].transformer
+    save_file(lora_for(transformer, only="to_v"), file)
+    with diffpace.launch("random:flux-tiny", loras=[(file, 1.0)], threads=1) as pipe:
+        save_file(lora_for(transformer, seed=1, only="to_v"), file)
+        os.kill(ranks(pipe)[0], signal.SIGKILL)
+        with pytest.raises(RuntimeError, match=r"style\.safetensors has changed since it was loaded"):
+            with suppress(RankError):  # this call may still reach the rank that is ending
+                pipe(**CALL)
+            pipe(**CALL)
 
 
 def test_only_what_still_holds_is_repeated_after_a_restart():

@@ -17,9 +17,10 @@ from diffpace.jobs.loading import check_files
 from diffpace.launching import session
 from diffpace.launching.dispatcher import Dispatcher, PendingCall
 from diffpace.launching.messages import Progress, Setup, pack
-from diffpace.loading.sources import check_function
+from diffpace.loading.sources import FUNCTION, check_function
 from diffpace.plan import Plan
 from diffpace.private.diffusers import is_interrupted
+from diffpace.request import split_component
 from diffpace.results.schema import Inputs, Model
 from diffpace.trees import Arguments, leaves
 from diffpace.workers.channel import PoolSettings
@@ -90,8 +91,13 @@ def launch(
         devices=own.devices, threads=threads, share_gpu=False, collective_timeout=max(2 * timeout, 1800)
     )
     setup = Setup(described, pack(model) if callable(model) else None, str(own), _dtype_name(dtype), settings)
+    named = [described.denoiser, described.controlnet, *(text for text, _ in described.loras)]
+    source = found[1] if (found := FUNCTION.fullmatch(described.name)) else described.name
+    stamps = session.stamps_of([None if callable(model) else source, *(split_component(t)[0] for t in named if t)])
     dispatcher = Dispatcher(setup, replicas, timeout)
     pipeline = LaunchedPipeline(dispatcher, plan)
+    if stamps:
+        dispatcher.change("check_files", partial(session.on_same_files, stamps, None))
     for assumption in dispatcher.submit(PendingCall(session.assumed)).result():
         logging.getLogger("diffpace").warning(assumption)
     return pipeline
@@ -158,6 +164,8 @@ class LaunchedPipeline:
             work = partial(session.call_method, name, args, kwargs)
             if name.startswith(_ONLY_READ):
                 return self._dispatcher.submit(PendingCall(work)).result()
+            if name.startswith("load_"):
+                work = partial(session.on_same_files, session.stamps_of([*args, *kwargs.values()]), work)
             return self._dispatcher.change(name, work)
 
         return method

@@ -1,9 +1,10 @@
 """What an order's function is given on each rank, and the functions for a pipeline's call and its methods."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -103,3 +104,29 @@ def _at_step_end(session: Session, name: str, pipeline: Any, step: int, timestep
 def call_method(name: str, args: tuple[Any, ...], kwargs: Arguments, session: Session) -> Any:
     result = getattr(session.opened.pipeline, name)(*args, **kwargs)
     return None if result is session.opened.pipeline else result
+
+
+Stamps = dict[Path, tuple[int, int] | None]
+
+
+def stamps_of(names: Iterable[Any]) -> Stamps:
+    """The size and date of each local file among `names`, and of the weights in each folder."""
+    paths = [Path(name).absolute() for name in names if isinstance(name, Path | str) and name]
+    files = [path for path in paths if path.is_file()]
+    files += [file for path in paths for depth in ("", "*/") for file in path.glob(f"{depth}*.safetensors")]
+    return {file: _stamp(file) for file in files}
+
+
+def on_same_files(stamps: Stamps, work: Callable[[Session], Any] | None, session: Session) -> Any:
+    """Do the work unless a file has changed. A replica that restarts reads its files again, and must get the same."""
+    if changed := next((file for file, stamp in stamps.items() if _stamp(file) != stamp), None):
+        raise RuntimeError(f"{changed} has changed since it was loaded, so a replica cannot restart. Launch it again.")
+    return None if work is None else work(session)
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

@@ -12,7 +12,7 @@ import torch
 from diffpace.families import all_presets
 from diffpace.families.presets import CALLS_WITHOUT_PRESET, PARTS_IN_FP32
 
-_IN_HUB_CACHE = re.compile(r"models--(.+?)--(.+)")
+_IN_HUB_CACHE = re.compile(r"models--.+?--(.+)")
 _GIVES_WAY_TO = {"guidance_scale_2": "guidance_scale", "negative_prompt": "negative_prompt_embeds"}
 """A default is also left out when the caller gives the other argument."""
 
@@ -28,13 +28,13 @@ class Makers:
 
 
 def makers_of(name: str, folder: Path) -> Makers:
-    """The call for a known Hub id, for its snapshot in the Hub's cache, or for a folder that is named after it."""
+    """The call for a model that is known by its name: as a Hub id, a snapshot in the Hub's cache, or a folder."""
     calls = {hub_id: preset.call for preset in all_presets().values() for hub_id in preset.hub_ids}
     folder = folder.resolve()
     cached = _IN_HUB_CACHE.fullmatch(folder.parent.parent.name)
-    spelling = (f"{cached[1]}/{cached[2]}" if cached else folder.name).lower()
+    names = {Path(name).name.lower(), (cached[1] if cached else folder.name).lower()}
     for hub_id, call in (calls | CALLS_WITHOUT_PRESET).items():
-        if hub_id.lower() in (name.lower(), spelling) or hub_id.lower().partition("/")[2] == spelling:
+        if hub_id.lower().partition("/")[2] in names:
             return Makers(hub_id, call)
     return Makers()
 

@@ -78,7 +78,7 @@ def _cell(setting: str, headings: list[str], row: Row, path: Path) -> Any:
             return text
         kind = "text"
     elif setting == "guidance":
-        if re.fullmatch(r"[-+]?[0-9]{0,3}([.,][0-9]{1,2}|\.[0-9]*)?", text) and re.search("[0-9]", text):
+        if re.fullmatch(r"[-+]?([0-9]+,[0-9]{1,2}|([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?)", text):
             return float(text.replace(",", "."))
         kind = "a number, such as 3.5"
     else:

@@ -12,6 +12,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from diffpace.errors import InputError, RankError
 from diffpace.launching.dispatcher import Dispatcher, PendingCall
+from diffpace.launching.session import on_same_files, stamps_of
+from diffpace.request import split_component
 from diffpace.server import generating
 from diffpace.server.generating import Task
 from diffpace.server.requests import ApiError, Limits
@@ -27,7 +29,10 @@ class Service:
         self.calls: set[PendingCall] = set()
         self.abilities: generating.Abilities = dispatcher.submit(PendingCall(generating.abilities)).result()
         if adapters:
-            dispatcher.change("load_adapters", partial(generating.load_adapters, adapters))
+            stamps = stamps_of(split_component(text)[0] for text in adapters.values())
+            dispatcher.change(
+                "load_adapters", partial(on_same_files, stamps, partial(generating.load_adapters, adapters))
+            )
         self.registry = registry = CollectorRegistry()
         self.responses = Counter("diffpace_responses", "By route and status", ["route", "status"], registry=registry)
         self._outcomes = Counter("diffpace_generations", "By outcome", ["outcome"], registry=registry)
