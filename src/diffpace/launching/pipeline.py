@@ -1,5 +1,6 @@
 """The object that `launch` returns, which stands for the pipeline in its workers."""
 
+import logging
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,9 +18,10 @@ from diffpace.launching import session
 from diffpace.launching.dispatcher import Dispatcher, PendingCall
 from diffpace.launching.generators import GeneratorClaim
 from diffpace.launching.messages import Progress, Setup, pack
-from diffpace.loading.sources import check_function
+from diffpace.loading.sources import FUNCTION, check_function
 from diffpace.plan import Plan
 from diffpace.private.diffusers import is_interrupted
+from diffpace.request import split_component
 from diffpace.results.schema import Inputs, Model
 from diffpace.trees import Arguments
 from diffpace.workers.channel import PoolSettings
@@ -59,9 +61,10 @@ def launch(
         model: A Hub id, a folder, ``file.py:function``, ``flux-mini``, ``random:NAME``, or a function that returns a
             diffusers pipeline, which every rank then calls.
         plan: Under `dp`, each replica takes calls of its own.
-        dtype: By default bf16 on a GPU and fp32 on a CPU, or a function's own.
+        dtype: For every part. By default bf16 on a GPU and fp32 on a CPU, but a part keeps the dtype that its makers
+            or the function gave it.
         revision, variant, scheduler, denoiser, controlnet: As the commands' options of those names.
-        loras: Files, each with its scale, to fuse into the weights.
+        loras: Files, each with its scale, to fuse into the weights. ``FILE@transformer_2`` names the denoiser.
         threads: For each rank. By default the cores are divided among the ranks.
         timeout: The seconds without a finished step after which a call counts as hung.
     """
@@ -78,6 +81,8 @@ def launch(
         controlnet=controlnet,
         loras=[(fspath(file), scale) for file, scale in loras],
     )
+    if callable(model) and (revision or variant):
+        raise InputError("revision and variant pick a checkpoint's files. A function loads its own, so leave them out.")
     check_files(described, Inputs(), needs_pictures=False)
     check_function(described)
     # Replicas that share FSDP's shards must run in step, so they form one, which divides each call's batch.
@@ -87,7 +92,16 @@ def launch(
         devices=own.devices, threads=threads, share_gpu=False, collective_timeout=max(2 * timeout, 1800)
     )
     setup = Setup(described, pack(model) if callable(model) else None, str(own), _dtype_name(dtype), settings)
-    return LaunchedPipeline(Dispatcher(setup, replicas, timeout), plan)
+    named = [described.denoiser, described.controlnet, *(text for text, _ in described.loras)]
+    source = found[1] if (found := FUNCTION.fullmatch(described.name)) else described.name
+    stamps = session.stamps_of([None if callable(model) else source, *(split_component(t)[0] for t in named if t)])
+    dispatcher = Dispatcher(setup, replicas, timeout)
+    pipeline = LaunchedPipeline(dispatcher, plan)
+    if stamps:
+        dispatcher.change("check_files", partial(session.on_same_files, stamps, None))
+    for assumption in dispatcher.submit(PendingCall(session.assumed)).result():
+        logging.getLogger("diffpace").warning(assumption)
+    return pipeline
 
 
 class LaunchedPipeline:
@@ -153,6 +167,8 @@ class LaunchedPipeline:
             work = partial(session.call_method, name, args, kwargs)
             if name.startswith(_ONLY_READ):
                 return self._dispatcher.submit(PendingCall(work)).result()
+            if name.startswith("load_"):
+                work = partial(session.on_same_files, session.stamps_of([*args, *kwargs.values()]), work)
             return self._dispatcher.change(name, work)
 
         return method

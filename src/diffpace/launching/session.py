@@ -1,9 +1,10 @@
 """What an order's function is given on each rank, and the functions for a pipeline's call and its methods."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from diffpace.engine.observers import Observer, observe
 from diffpace.launching.messages import Progress, Question, pack, unpack
 from diffpace.launching.previews import previewing
 from diffpace.loading.build import Opened
+from diffpace.loading.defaults import assumptions, defaults_for
 from diffpace.plan import Plan
 from diffpace.private.diffusers import interrupt
+from diffpace.request import check_steps
 from diffpace.trees import Arguments, leaves, map_leaves, positional_names
 
 _READ_ON_THE_HOST = ("sigmas", "timesteps")
@@ -77,10 +80,11 @@ def call_pipeline(
     generators = generators_in(args, kwargs)
     for generator, state in zip(generators, generator_states, strict=True):
         generator.set_state(state)
-    given = positional_names(type(pipeline).__call__)[: len(args)]
-    args = (*moved_to(session.device, dict(zip(given, args, strict=False))).values(), *args[len(given) :])
-    kwargs = moved_to(session.device, kwargs)
-    arguments = {name: value for name, value in session.opened.call.items() if name not in given} | kwargs
+    by_position = moved_to(session.device, dict(zip(positional_names(type(pipeline).__call__), args, strict=False)))
+    args, kwargs = (*by_position.values(), *args[len(by_position) :]), moved_to(session.device, kwargs)
+    given = by_position | kwargs
+    check_steps(given.get("num_inference_steps"), session.plan.steps, "num_inference_steps")
+    arguments = defaults_for(pipeline, session.opened.call, given) | kwargs
     with ExitStack() as stack:
         if preview_every:
             show = partial(session.report, is_step_done=True)
@@ -106,6 +110,12 @@ def moved_to(device: torch.device, arguments: Any) -> Any:
     return arguments if device.type == "cpu" else map_leaves(move, arguments)
 
 
+def assumed(session: Session) -> list[str]:
+    """Sentences on the makers' settings that a call gets unless it gives its own."""
+    opened = session.opened
+    return assumptions(opened.makers, defaults_for(opened.pipeline, opened.call, {}))
+
+
 def _relay(session: Session, name: str, *arguments: Any) -> None:
     session.ask(name, *arguments)
 
@@ -125,3 +135,29 @@ def call_method(name: str, args: tuple[Any, ...], kwargs: Arguments, session: Se
         args, kwargs = moved_to(session.device, (args, kwargs))
     result = getattr(session.opened.pipeline, name)(*args, **kwargs)
     return None if result is session.opened.pipeline else result
+
+
+Stamps = dict[Path, tuple[int, int] | None]
+
+
+def stamps_of(names: Iterable[Any]) -> Stamps:
+    """The size and date of each local file among `names`, and of the weights in each folder."""
+    paths = [Path(name).absolute() for name in names if isinstance(name, Path | str) and name]
+    files = [path for path in paths if path.is_file()]
+    files += [file for path in paths for depth in ("", "*/") for file in path.glob(f"{depth}*.safetensors")]
+    return {file: _stamp(file) for file in files}
+
+
+def on_same_files(stamps: Stamps, work: Callable[[Session], Any] | None, session: Session) -> Any:
+    """Do the work unless a file has changed. A replica that restarts reads its files again, and must get the same."""
+    if changed := next((file for file, stamp in stamps.items() if _stamp(file) != stamp), None):
+        raise RuntimeError(f"{changed} has changed since it was loaded, so a replica cannot restart. Launch it again.")
+    return None if work is None else work(session)
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

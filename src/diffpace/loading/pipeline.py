@@ -14,7 +14,7 @@ from diffpace.engine.installation import installation_of
 from diffpace.engine.parts import Denoiser, Part, is_denoiser
 from diffpace.loading import overrides, peers
 from diffpace.loading.build import Opened, open_pipeline
-from diffpace.loading.loras import fuse_loras
+from diffpace.loading.loras import fuse_loras, lora_target
 from diffpace.loading.sources import is_function
 from diffpace.loading.weights import materialize
 from diffpace.optimize.offload.technique import Offload
@@ -25,9 +25,9 @@ from diffpace.techniques import changes_weights
 _CPU = torch.device("cpu")
 
 
-def load_on_meta(model: Model, dtype: torch.dtype, *, from_image: bool = False) -> Opened:
+def load_on_meta(model: Model, dtype: torch.dtype, *, from_image: bool = False, own_dtypes: bool = False) -> Opened:
     """The pipeline with its parameters on the meta device. No weight is fetched or read."""
-    opened = open_pipeline(model, dtype, None)
+    opened = open_pipeline(model, dtype, None, own_dtypes=own_dtypes)
     _adjust(opened, model, dtype, from_image=from_image, weights=False)
     return opened
 
@@ -39,6 +39,7 @@ def load_pipeline(
     device: torch.device,
     *,
     from_image: bool = False,
+    own_dtypes: bool = False,
     offload: bool = False,
     uneven: bool = False,
     has_own_images: Callable[[Any], bool] | None = None,
@@ -51,6 +52,7 @@ def load_pipeline(
 
     Args:
         from_image: Load the pipeline's sibling that takes a starting image.
+        own_dtypes: `dtype` is only a default. A part keeps the one that its makers or the user's function gave it.
         offload: Keep the weights in host memory, and move them to the device layer by layer.
         uneven: Turn on a peer's mode for tokens and heads that the ranks do not divide.
         has_own_images: Is given the pipeline, and says whether the caller will give each replica its own images.
@@ -66,7 +68,7 @@ def load_pipeline(
             return model.denoiser is not None or (shards_first and changes_weights(plan, Denoiser(name, module)))
         return shards_first and name.startswith("text_encoder") and changes_weights(plan, Part(name, module, "encoder"))
 
-    opened = opened or open_pipeline(model, dtype, keep_on_meta)
+    opened = opened or open_pipeline(model, dtype, keep_on_meta, own_dtypes=own_dtypes)
     _adjust(opened, model, dtype, from_image=from_image, weights=True)
     pipeline = opened.pipeline
     opened.checksum = _checksum_of_weights(pipeline) if is_function(model) else None
@@ -97,10 +99,13 @@ def load_pipeline(
 
 
 def _adjust(opened: Opened, model: Model, dtype: torch.dtype, *, from_image: bool, weights: bool) -> None:
+    dtype = opened.dtype or dtype
     if model.scheduler:
         overrides.set_scheduler(opened.pipeline, model.scheduler)
-    if model.denoiser and weights:
-        overrides.replace_denoiser(opened, model.denoiser, dtype)
+    if model.denoiser:
+        overrides.replace_denoiser(opened, model.denoiser, dtype, weights=weights)
+    for text, _ in model.loras:
+        lora_target(opened.pipeline, text)
     controlnet = (
         overrides.open_controlnet(opened, model.controlnet, dtype, weights=weights) if model.controlnet else None
     )

@@ -15,8 +15,8 @@ from diffpace.jobs.call_arguments import call_arguments, check_call, parameters_
 from diffpace.jobs.pictures import read_opacity
 from diffpace.launching.session import Session
 from diffpace.loading.build import Opened
+from diffpace.loading.completeness import listed
 from diffpace.loading.loras import load_lora
-from diffpace.loading.sources import explained
 from diffpace.request import Shape
 from diffpace.results.schema import Inputs
 
@@ -45,11 +45,11 @@ def abilities(session: Session) -> Abilities:
 
 def load_adapters(files: dict[str, str], session: Session) -> None:
     pipeline = session.opened.pipeline
-    if not hasattr(pipeline, "load_lora_weights"):
-        raise InputError(f"{type(pipeline).__name__} takes no LoRA. Leave out --adapter.")
     for name, file in files.items():
-        with explained(file):
-            load_lora(pipeline, file, name)
+        if replaced := load_lora(pipeline, file, name):
+            raise InputError(
+                f"{file} replaces {listed(replaced)}, so a request could not turn it off. Fuse it with --lora."
+            )
     session.kept["loras"] = None  # which no request asks for
 
 
@@ -63,7 +63,9 @@ def generate(task: Task, session: Session) -> np.ndarray:
             arguments["mask_image"] = _white_where_transparent(task.mask)
         check_call(opened.pipeline, arguments)
     except InputError as error:  # whose advice is in the words of the command line
-        raise InputError(re.sub(r"--([a-z-]+)", lambda option: option[1].replace("-", "_"), str(error))) from None
+        raise InputError(
+            re.sub(r"--(?:arg )?([a-z-]+)", lambda option: option[1].replace("-", "_"), str(error))
+        ) from None
     _use_loras(task.loras, session)
     pictures = pictures_of(opened.pipeline(**arguments))
     if not np.isfinite(pictures).all():
