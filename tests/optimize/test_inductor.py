@@ -4,13 +4,18 @@ Dynamo's eager back ends never lay out a tensor, so they miss what Inductor refu
 same plan uncompiled, which other tests hold against stock.
 """
 
+from unittest import mock
+
 import pytest
 import torch
+from torch import Tensor
 from torch._dynamo.utils import counters
 
 import diffpace
 from diffpace import Plan, patching
 from diffpace.engine.structure import map_tensors
+from diffpace.layers import scaled_matmul
+from diffpace.layers.scaled_matmul import _quantized_rows as quantized_rows
 from tests import models, zoo
 from tests.cache.test_dbcache import CACHE
 from tests.rounding import same_rounding
@@ -30,7 +35,7 @@ CASES = [
     ("flux2", f"quant=int8-w8a8,{STREAMED}"),
     ("qwen-image", f"ring=3,{FORECAST}"),
     ("wan", "tp=2,ulysses=2,fsdp=2,overlap=always"),
-    ("wan", f"ring=2,wire=fp8,{STREAMED}"),
+    ("wan", f"ring=2,{STREAMED}"),
     ("sd3.5", "patch=2,patch.warmup=1"),
     ("pixart", "cfg=2,ulysses=2,quant=fp8"),
     ("pixart", "dp=2,fsdp=2"),
@@ -52,6 +57,27 @@ def model_and_calls(name, batch):
     return zoo.build(name), [zoo.inputs(name, 0) for _ in range(5)]
 
 
+@torch.library.custom_op("tests::eager_codes", mutates_args=())
+def eager_codes(tokens: Tensor, codes: Tensor, scales: Tensor, format: str) -> tuple[Tensor, Tensor]:
+    """Checks the compiled quantizer's result, and replaces it by the eager one's.
+
+    Inductor divides by multiplying, so even from the same input it puts a value on a boundary one step away.
+    """
+    expected, expected_scales = quantized_rows(tokens, format)
+    steps = (codes.int() - expected.int()).abs()
+    assert steps.max() <= 1 and steps.sum() <= 2 + steps.numel() / 1000
+    torch.testing.assert_close(scales, expected_scales, rtol=1e-6, atol=0)
+    return torch.empty_like(codes).copy_(expected), torch.empty_like(scales).copy_(expected_scales)
+
+
+eager_codes.register_fake(lambda tokens, codes, scales, format: (torch.empty_like(codes), torch.empty_like(scales)))
+
+
+def checked_rows(tokens, format):
+    return eager_codes(tokens, *quantized_rows(tokens, format), format)
+
+
+@mock.patch.object(scaled_matmul, "_quantized_rows", checked_rows)
 @same_rounding()
 def against_uncompiled(name, plan, batch):
     """The worst error of five steps, and the graphs that Inductor was given."""

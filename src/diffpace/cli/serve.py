@@ -29,7 +29,7 @@ def serve(
     size: Annotated[list[str] | None, repeated()] = None,
     adapter: Annotated[list[str] | None, repeated()] = None,
     lora: Annotated[list[str] | None, repeated()] = None,
-    fps: int = 16,
+    fps: int | None = None,
     dtype: str | None = None,
     revision: str | None = None,
     variant: str | None = None,
@@ -67,7 +67,7 @@ def serve(
     lora
         FILE[:SCALE][@COMPONENT], fused into the weights for every request.
     fps
-        The frames a second of a video.
+        The frames a second of a video. Default: 16.
     dtype
         fp32, bf16 or fp16, for every part. Default: bf16 on a GPU and fp32 on a CPU, or a part's own.
     revision

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from diffpace.commands.fitting import Footprint, check_pictures_fit, footprint_of
 from diffpace.engine.parts import parts_of
 from diffpace.errors import InputError
 from diffpace.instruments.profiling import check_activities, check_nvtx
@@ -14,6 +13,7 @@ from diffpace.jobs.call_arguments import (
     default_steps,
     parameters_of,
 )
+from diffpace.jobs.fitting import Footprint, check_pictures_fit, footprint_of
 from diffpace.jobs.loading import check_files, skeleton
 from diffpace.loading import peers
 from diffpace.loading.sources import check_function, is_function

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 
 from msgspec.structs import astuple, replace
 
-from diffpace.commands import fitting, preflight
+from diffpace.commands import preflight
 from diffpace.commands.fingerprints import checksums_beside_the_weights
 from diffpace.errors import InputError
+from diffpace.jobs import fitting
 from diffpace.loading import peers, sources
 from diffpace.loading.overrides import RANDOM_CONTROLNET
 from diffpace.plan import Plan

@@ -46,7 +46,7 @@ def run_checkup(
     command: list[str] | None,
 ) -> tuple[Checkup, Path]:
     """The deadline is a time of `time.monotonic`."""
-    request = replace(request, dtype=request.dtype or machine.default_dtype())
+    request = request.with_default_dtype(machine.default_dtype())
     setup, findings, checks = machine.describe_setup(), inspect_machine(), checklist(machine.gpus())
     items = [Item(group=_GROUPS[type(check)], name=check.name) for check in checks]
     with Launcher() as launcher:

@@ -13,19 +13,20 @@ import torch
 
 from diffpace.engine.callbacks import STEP_END
 from diffpace.errors import InputError, PlanError
-from diffpace.jobs.loading import check_files
+from diffpace.jobs.fitting import check_plan_fits, footprint_of
+from diffpace.jobs.loading import check_files, skeleton
 from diffpace.launching import session
 from diffpace.launching.dispatcher import Dispatcher, PendingCall
 from diffpace.launching.generators import GeneratorClaim
 from diffpace.launching.messages import Progress, Setup, pack
-from diffpace.loading.sources import FUNCTION, check_function
+from diffpace.loading.sources import FUNCTION, check_function, is_function
 from diffpace.plan import Plan
 from diffpace.private.diffusers import is_interrupted
-from diffpace.request import split_component
+from diffpace.request import Request, split_component
 from diffpace.results.schema import Inputs, Model
 from diffpace.trees import Arguments
 from diffpace.workers.channel import PoolSettings
-from diffpace.workers.machine import DTYPES
+from diffpace.workers.machine import DTYPES, default_dtype
 
 _MOST_CPU_RANKS = 64
 _ONLY_READ = ("get_", "encode_")
@@ -85,6 +86,8 @@ def launch(
         raise InputError("revision and variant pick a checkpoint's files. A function loads its own, so leave them out.")
     check_files(described, Inputs(), needs_pictures=False)
     check_function(described)
+    if not callable(model) and not is_function(described):
+        _check_fits(described, plan, _dtype_name(dtype))
     # Replicas that share FSDP's shards must run in step, so they form one, which divides each call's batch.
     replicas = plan.dp if (plan.devices // plan.dp // plan.tp) % plan.fsdp == 0 else 1
     own = replace(plan, dp=plan.dp // replicas)
@@ -220,6 +223,12 @@ def _dtype_name(dtype: torch.dtype | str | None) -> Any:
     if dtype is not None:
         raise InputError(f"dtype is fp32, bf16 or fp16, not {dtype!r}.")
     return None
+
+
+def _check_fits(model: Model, plan: Plan, dtype: Any) -> None:
+    """From the model's configs alone, before any worker starts or any weight is fetched."""
+    request = Request(model=model, inputs=Inputs(), shapes=[], dtype=dtype).with_default_dtype(default_dtype())
+    check_plan_fits(request, footprint_of(skeleton(request).pipeline), plan, machines=1, offloaded=False)
 
 
 def _check_devices(plan: Plan) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from rich.console import Console
 
 from diffpace.report import markdown
+from diffpace.report.case_tables import speedup_or_status
 from diffpace.report.terminal import table_of
 from diffpace.report.words import (
     Row,
@@ -105,13 +106,14 @@ def _check_row(title: str, item: Item) -> Row:
 
 def _speed_row(item: Item) -> Row:
     case = item.case
+    interval = case.speedup_interval if case and not case.biased else None
     return {
         "Plan": item.name,
         "Outcome": None if item.status == "passed" else item.status,
         "Time": seconds(case.median_seconds) if case else None,
         "Predicted": seconds(item.predicted_seconds),
-        "Speed-up": f"{case.speedup:.2f}x" if case and case.speedup else None,
-        "95% interval": "{:.2f} to {:.2f}".format(*case.speedup_interval) if case and case.speedup_interval else None,
+        "Speed-up": speedup_or_status(case) if case and case.status == "ok" else None,
+        "95% interval": "{:.2f} to {:.2f}".format(*interval) if interval else None,
         "First run": seconds(case.first_run_seconds) if case else None,
         "Peak memory": size(max(case.peak_memory_bytes, default=None)) if case else None,
         "Notes": _notes(item),

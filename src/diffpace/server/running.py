@@ -11,6 +11,7 @@ import uvicorn
 from diffpace.errors import InputError
 from diffpace.launching.pipeline import LaunchedPipeline, dispatcher_of
 from diffpace.request import DEFAULT_PROMPT, Shape
+from diffpace.results.files import FRAMES_PER_SECOND
 from diffpace.results.schema import Inputs
 from diffpace.server.generating import Task
 from diffpace.server.requests import Limits
@@ -66,13 +67,15 @@ def serve(
     limits: Limits,
     adapters: dict[str, str],
     sizes: list[tuple[int, int]],
-    fps: int,
+    fps: int | None,
     api_key: str | None,
     tell: Callable[[str], None],
 ) -> None:
     service = Service(dispatcher_of(pipeline), name, limits, adapters)
     if service.abilities.makes_video and not find_spec("imageio_ffmpeg"):
         raise InputError("Serving videos needs the package imageio-ffmpeg. Run: pip install imageio-ffmpeg")
+    if fps and not service.abilities.makes_video:
+        raise InputError(f"{name} makes no video, so --fps would have no effect. Leave it out.")
     for width, height in sizes:
         tell(f"Warming up {width}x{height}")
         shape = Shape(width=width, height=height, steps=pipeline.plan.steps or _WARM_UP_STEPS)
@@ -81,4 +84,4 @@ def serve(
     host, port = listener.getsockname()[:2]
     listener.listen()
     tell(f"Serving {name} under {pipeline.plan} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-    _Server(service, Videos(service, fps), api_key).run([listener])
+    _Server(service, Videos(service, fps or FRAMES_PER_SECOND), api_key).run([listener])

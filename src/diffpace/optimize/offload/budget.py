@@ -4,9 +4,9 @@ import os
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-import psutil
 import torch
 
+from diffpace import container
 from diffpace.optimize.offload.streaming import Streamer
 
 HEADROOM = 1 << 30
@@ -82,7 +82,7 @@ class Budget:
 def free_bytes(device: torch.device) -> int:
     """On a GPU, beyond what PyTorch's allocator has taken, which still counts the activations that it has freed."""
     if device.type != "cuda":
-        return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return container.available_memory_bytes() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
     return min(free, allowed - torch.cuda.memory_reserved(device))
