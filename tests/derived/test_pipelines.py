@@ -269,3 +269,21 @@ def _follow_the_advice(plan):
 def test_a_refusal_advises_a_plan_that_works(on_ranks, plan):
     refusal, advised = on_ranks(2, _follow_the_advice, plan)[0]
     assert "Use ulysses=2." in refusal and advised.error < EXACT and advised.work < 0.55
+
+
+def latent_upscaler():
+    """Its UNet is of a written family's class, with attention in blocks that the family does not describe."""
+    blocks = {"down_block_types": ("KDownBlock2D", "KCrossAttnDownBlock2D"), "mid_block_type": None}
+    blocks |= {"up_block_types": ("KCrossAttnUpBlock2D", "KUpBlock2D"), "block_out_channels": (32, 32)}
+    settings = {"attention_head_dim": 8, "cross_attention_dim": 12, "norm_num_groups": None, "act_fn": "gelu"}
+    settings |= {"resnet_time_scale_shift": "scale_shift", "time_embedding_type": "fourier"}
+    unet, arguments = models.redrawn(diffusers.UNet2DConditionModel(**blocks, **settings)), models.inputs("sdxl", 4, 4)
+    del arguments["encoder_attention_mask"]
+    stock = unet(**arguments)[0].detach()
+    with pytest.raises(diffpace.PlanError):
+        diffpace.apply(unet, "patch=2")
+    return models.error(diffpace.apply(unet, "ulysses=2")(**arguments)[0], stock)
+
+
+def test_attention_that_a_family_does_not_describe_takes_a_derived_layout(on_ranks):
+    assert max(on_ranks(2, latent_upscaler)) < 1e-5

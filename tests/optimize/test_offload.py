@@ -232,6 +232,15 @@ def test_changes_copies_errors_and_removal():
     assert is_right(model) and is_right(diffpace.remove(model))
 
 
+@pytest.mark.parametrize("keys", [STREAMED, "offload,offload.resident=1"])
+def test_copies_on_the_device_follow_a_write_through_data(keys):
+    stock, model, calls = six_blocks(), diffpace.apply(six_blocks(), keys), models.trajectory("pixart", 2)
+    run(model, calls)
+    for each in (stock, model):
+        each.transformer_blocks[0].attn1.to_v.weight.data *= 3
+    assert error(run(model, calls)[0], run(stock, calls)[0].detach()) < 1e-5
+
+
 def test_a_model_that_uses_its_first_blocks_layers_outside_it():
     name = "DiTTransformer2DModel"
     with late_streams():

@@ -95,8 +95,8 @@ class DBCache(Technique):
 
     def around_pipeline(self, arguments: Arguments, run: Run) -> Any:
         """Only afterwards are the call's steps known: image to image runs fewer than it is given."""
-        output, generation = run(arguments), self.runtime.generation
-        masks.warn_if_mask_misfits(self.plan, generation.counter.steps_in(generation.step))
+        output = run(arguments)
+        masks.warn_if_mask_misfits(self.plan, self.runtime.generation.loops)
         return output
 
     def around_call(self, call: Call, arguments: Arguments, run: Run) -> Any:

@@ -7,20 +7,21 @@ reads nothing from the device and sends nothing. It needs no description of the 
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
 
-from diffpace.cache import masks, stochastic
+from diffpace.cache import masks
 from diffpace.cache.extrapolation import Hold, Line, Spectrum
-from diffpace.cache.stochastic import CleanImage, SchedulerNoise
+from diffpace.cache.stochastic import CleanImage, NoticingNoise, SchedulerNoise
+from diffpace.distributed.digests import tensors_of
 from diffpace.engine.call import Call
 from diffpace.engine.guards import check_no_rival
 from diffpace.engine.observers import Decision, current_observers
 from diffpace.engine.parts import Denoiser, Parts
-from diffpace.engine.state import EndsWithStep
+from diffpace.engine.state import EndsWithModel, EndsWithStep
 from diffpace.engine.technique import Run, StepKind, Technique
 from diffpace.errors import PlanError, PlanWarning
 from diffpace.plan import KEYS, Plan, variants
@@ -61,6 +62,11 @@ class _History:
         """As under a stochastic scheduler."""
         self.can_be_forecast = True
 
+    @property
+    def is_ready(self) -> bool:
+        """A branch or a denoiser that joins late is computed until it has a line, whatever the mask says."""
+        return self.can_be_forecast and self.series.known >= (1 if self.first_step == 0 else 2)
+
 
 class _Histories:
     def __init__(self) -> None:
@@ -77,6 +83,40 @@ class _Computed(EndsWithStep):
         lessons, self.lessons = self.lessons, []
         for learn in lessons:
             learn()
+
+
+class _Residuals(EndsWithStep, EndsWithModel):
+    """A ControlNet runs before its denoiser, and may only be skipped if that will be. It goes by the last step."""
+
+    def __init__(self) -> None:
+        self.denoisers: list[_History] = []
+        """Those that the last step used."""
+        self.used: list[_History] = []
+        self.held: list[tuple[Any, Callable[[], Any]]] = []
+        """What this step's skipped ControlNets have returned, and how to compute it after all."""
+
+    def end_step(self) -> None:
+        self.denoisers, self.used, self.held = self.used, [], []
+
+    def catch_up(self, arguments: Arguments) -> None:
+        """The denoiser runs after all, as for a new guidance branch. Give it this step's residuals."""
+        held, self.held = self.held, []
+        given = {id(tensor) for tensor in tensors_of(arguments)}
+        for stale, compute in held:
+            if given.isdisjoint(map(id, tensors_of(stale))):
+                _warn(
+                    "A denoiser call that could not be forecast was given a ControlNet's residuals of an earlier step."
+                )
+            else:
+                map_floats(Tensor.copy_, stale, compute())
+
+
+@dataclass
+class _Tally:
+    """Of a generation's calls that the mask would skip."""
+
+    skipped: int = 0
+    without_history: int = 0
 
 
 class OutputForecast(Technique):
@@ -119,12 +159,20 @@ class OutputForecast(Technique):
 
     def around_pipeline(self, arguments: Arguments, run: Run) -> Any:
         generation = self.runtime.generation
-        with stochastic.watching(generation.scheduler, generation.state.of(SchedulerNoise)):
-            output = run(arguments)
-        steps = generation.counter.steps_in(generation.step)
-        masks.warn_if_mask_misfits(self.plan, steps)
-        if self.plan.cache_mask is None and self.plan.cache_compute < 1 and steps <= _FEWEST_COMPUTED:
+        generation.around_scheduler.append(partial(NoticingNoise, generation.state.of(SchedulerNoise)))
+        output = run(arguments)
+        masks.warn_if_mask_misfits(self.plan, generation.loops)
+        steps, tally = max(generation.loops, default=0), generation.state.of(_Tally)
+        if steps == 0:
+            _warn(
+                "cache=forecast skipped nothing: this call took no step with the pipeline's scheduler or a copy of it."
+            )
+        elif self.plan.cache_mask is None and self.plan.cache_compute < 1 and steps <= _FEWEST_COMPUTED:
             _warn(f"With {steps} steps there is nothing to skip: cache=forecast computes {_FEWEST_COMPUTED} at least.")
+        elif tally.without_history and not tally.skipped:
+            _warn(
+                "cache=forecast skipped nothing: the conditioning or the model never stayed the same for three steps."
+            )
         return output
 
     def around_call(self, call: Call, arguments: Arguments, run: Run) -> Any:
@@ -132,14 +180,25 @@ class OutputForecast(Technique):
         if not generation.in_pipeline and call.branch.number == 0:
             masks.warn_if_past_mask(self.plan, step)
         history = self._history_of(call)
-        # A branch or a denoiser that joins late is computed until it has a line, whatever the mask says.
-        needed = 1 if history.first_step == 0 else 2
-        hit = history.can_be_forecast and history.series.known >= needed
-        hit = hit and not is_computed(self.plan, step, generation.counter.total())
+        residuals = generation.state.of(_Residuals)
+        may_skip = not is_computed(self.plan, step, generation.counter.total())
+        hit = may_skip and history.is_ready
+        if self.part.is_controlnet:
+            hit = hit and bool(residuals.denoisers) and all(used.is_ready for used in residuals.denoisers)
+        else:
+            residuals.used.append(history)
+            tally = generation.state.of(_Tally)
+            tally.skipped += hit
+            tally.without_history += may_skip and not hit and history.can_be_forecast
         for observer in () if self.part.is_controlnet else current_observers():
             observer.cache_decided(Decision(step, self.part.name, call.branch.number, hit, None, call.step.substep))
         if hit:
-            return self._forecast(history, step, arguments)
+            forecast = self._forecast(history, step, arguments)
+            if self.part.is_controlnet:
+                residuals.held.append((forecast, partial(run, arguments)))
+            return forecast
+        if not self.part.is_controlnet:
+            residuals.catch_up(arguments)
         output = run(arguments)
         generation.state.of(_Computed).lessons.append(partial(self._learn, history, step, arguments, output))
         return map_floats(Tensor.clone, output)  # which the pipeline may write to

@@ -42,6 +42,8 @@ class _Frozen:
     """As a step's first call: its output in the last step that ran it whole."""
     difference: Any = None
     """As a further call: its output minus the first call's, in the last step that ran both."""
+    first: "_Frozen | None" = None
+    """The branch that made that first call. It is another once its conditioning has changed."""
     rule: Rule | None = None
     """For a doubled batch: how to take half of its arguments."""
     half: Branch = field(default_factory=Branch)
@@ -51,10 +53,10 @@ class _Frozen:
 
 
 class _FirstCalls(EndsWithStep):
-    """Each model's sample and output in its first call of the running step."""
+    """Each model's sample and branch in its first call of the running step."""
 
     def __init__(self) -> None:
-        self.of: dict[Denoiser, tuple[Any, Any]] = {}
+        self.of: dict[Denoiser, tuple[Any, _Frozen]] = {}
         self.has_reused = False
 
     def end_step(self) -> None:
@@ -110,16 +112,19 @@ class GuidanceReuse(Technique):
             return self._doubled_batch(frozen, first_calls, half, call, run)
         output = run(arguments)
         frozen.last_output = map_floats(Tensor.clone, output)  # the pipeline may write to its own
-        first_calls.of[self.part] = sample, frozen.last_output
+        first_calls.of[self.part] = sample, frozen
         return output
 
     def _further_call(
         self, frozen: _Frozen, first_calls: _FirstCalls, arguments: Arguments, run: Run, *, may_reuse: bool
     ) -> Any:
-        first_sample, first_output = first_calls.of.get(self.part, (None, None))
+        first_sample, first = first_calls.of.get(self.part, (None, None))
         sample = self.part.sample_in(arguments)
-        if shapes_of(sample) != shapes_of(first_sample):
+        if first is None or shapes_of(sample) != shapes_of(first_sample):
             return run(arguments)
+        first_output = first.last_output
+        if frozen.first is not first:
+            frozen.first, frozen.difference = first, None
         if may_reuse and frozen.difference is not None and shapes_of(frozen.difference) == shapes_of(first_output):
             if frozen.is_guidance is None:
                 frozen.is_guidance = _is_the_same(sample, first_sample)  # or else it is another tile of the image

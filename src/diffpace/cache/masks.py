@@ -26,8 +26,9 @@ def mask_misfit(plan: Plan, steps: int) -> str | None:
     )
 
 
-def warn_if_mask_misfits(plan: Plan, steps: int) -> None:
-    if misfit := mask_misfit(plan, steps):
+def warn_if_mask_misfits(plan: Plan, loops: list[int]) -> None:
+    """`loops` has the steps of each of the call's loops."""
+    for misfit in filter(None, (mask_misfit(plan, steps) for steps in dict.fromkeys(loops))):
         warnings.warn(misfit, PlanWarning, stacklevel=1)
 
 

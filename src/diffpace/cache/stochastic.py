@@ -4,17 +4,13 @@ There the predicted noise jumps from step to step, and only the predicted clean 
 extrapolated, and then turned back into a prediction for the step's own noisy sample.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from diffpace.patching import Patches
 from diffpace.trees import shapes_of
 
 
@@ -23,7 +19,9 @@ class SchedulerNoise:
     is_drawn: bool = False
 
 
-class _NoticingNoise(TorchFunctionMode):
+class NoticingNoise(TorchFunctionMode):
+    """Notices whether a scheduler draws noise, which depends on its class, its config and the call's `eta`."""
+
     def __init__(self, noise: SchedulerNoise) -> None:
         super().__init__()
         self._noise = noise
@@ -31,24 +29,6 @@ class _NoticingNoise(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         self._noise.is_drawn |= func in (torch.randn, torch.randn_like)
         return func(*args, **kwargs or {})
-
-
-@contextmanager
-def watching(scheduler: Any, noise: SchedulerNoise) -> Iterator[None]:
-    """Notice whether a scheduler draws noise, which depends on its class, its config and the call's `eta`."""
-    patches, step = Patches(), getattr(scheduler, "step", None)
-    if step is not None:
-
-        @wraps(step)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            with _NoticingNoise(noise):
-                return step(*args, **kwargs)
-
-        patches.set(scheduler, "step", watched)
-    try:
-        yield
-    finally:
-        patches.undo()
 
 
 class CleanImage:

@@ -1,24 +1,24 @@
 """Consistency checks: all ranks must have the same plan, model, noise and arguments."""
 
 import math
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from diffpace.distributed.collectives import Axis
+from diffpace.distributed.digests import checksum, checksums, digest, outline, tensors_of
 from diffpace.distributed.mesh import Mesh
 from diffpace.errors import PlanError
 from diffpace.plan import Plan
-from diffpace.trees import leaves, map_leaves, shapes_of
+from diffpace.trees import Arguments, leaves, map_leaves, shapes_of
 
 _SAMPLES = 256
-_NOISE_TOLERANCE = 0.1
-"""Unlike GPUs round a VAE's latents differently, by a few per cent in 16 bits. Other noise is 141% away."""
+_TENSOR_TOLERANCE, _ROW_TOLERANCE = 0.1, 0.3
+"""Unlike GPUs round latents and embeddings differently, by a few per cent in 16 bits. Other noise is 141% away."""
 _WEIGHTS_SAMPLED = 4
 _WEIGHT_TOLERANCE = 0.01
 """Above the rounding of a LoRA that unlike devices fused."""
@@ -74,7 +74,7 @@ def shared_noise(mesh: Mesh, arguments: dict[str, Any]) -> Iterator[dict[str, An
         return
     defaults = _default_generators()
     own_states = [generator.get_state() for generator in defaults]
-    _share_states(mesh, defaults + [leaf for leaf in leaves(arguments) if isinstance(leaf, torch.Generator)])
+    share_states(mesh, generators_of(arguments))
     latents = arguments.get("latents")
     try:
         if isinstance(latents, Tensor):
@@ -90,83 +90,149 @@ def shared_noise(mesh: Mesh, arguments: dict[str, Any]) -> Iterator[dict[str, An
 def share_default_generators(mesh: Mesh) -> None:
     """For a bare denoiser, whose noise is drawn by code that the engine never sees."""
     if mesh.replica.size > 1:
-        _share_states(mesh, _default_generators())
+        share_states(mesh, _default_generators())
 
 
-def check_noise(mesh: Mesh, arguments: dict[str, Any], sample: Tensor) -> None:
-    """Refuse, on every rank, a denoiser call whose shapes or noise differ between them. Waits for the device."""
-    if mesh.replica.size == 1 or sample.is_meta:
-        return
-    shapes = shapes_of(arguments)
-    picks = torch.linspace(0, sample.numel() - 1, _SAMPLES, dtype=torch.float64, device=sample.device).long()
-    values = sample.flatten()[picks].to(mesh.device, torch.float64)
-    rows = mesh.replica.all_gather(torch.cat([values, values.new_tensor([_digest(shapes)])])).cpu()
-    values, digests = rows[:, :-1], rows[:, -1]
-    differs = (digests != digests[0]) | ((values - values[0]).norm(dim=1) > _NOISE_TOLERANCE * values[0].norm())
-    if differs.any():
-        raise PlanError(
-            f"Ranks {_pair(mesh, differs)} called the denoiser with different noise or shapes. "
-            "Give every rank the same inputs and seed, in the same order if they come from several threads, or apply "
-            "the plan to the pipeline, which shares its noise."
-        )
+def generators_of(arguments: Arguments) -> list[torch.Generator]:
+    """Those that a pipeline's call may draw from."""
+    return _default_generators() + [leaf for leaf in leaves(arguments) if isinstance(leaf, torch.Generator)]
 
 
-def check_arguments(mesh: Mesh, arguments: dict[str, Any], *, has_callback: bool, has_queued: bool) -> bool:
-    """Refuse, on every rank, a pipeline call that differs between them. Returns whether any rank has a callback.
+def check_denoiser_call(mesh: Mesh, arguments: Arguments, *, has_new_weights: bool) -> tuple[Arguments, bool]:
+    """Refuse, on every rank, a denoiser call that differs between them. Waits for the device.
 
-    Seeds may differ, since the first rank's are used. But where a call `has_queued` behind another thread's, they are
-    all that would show two ranks taking the calls in another order.
+    Returns the arguments that must be replaced, and whether any rank `has_new_weights`.
     """
     if mesh.replica.size == 1:
-        return has_callback
+        return {}, has_new_weights
+    options = [(name, value) for name, value in sorted(arguments.items()) if _holds_settings(name, value)]
+    own = [digest([shapes_of(arguments), outline(options)]), has_new_weights]
+    digests, news, contents = gather_findings(mesh, own, arguments)
+    advice = (
+        "Give every rank the same inputs and seed, in the same order if they come from several threads, or apply "
+        "the plan to the pipeline, which shares its noise."
+    )
+    if ranks := ranks_that_differ(mesh, digests):
+        raise PlanError(f"Ranks {ranks} called the denoiser with different shapes or options. {advice}")
+    if not ranks_that_differ(mesh, contents):
+        return {}, any(news)
+    return first_ranks_tensors(
+        mesh, arguments, "called the denoiser with different noise or conditioning", advice
+    ), any(news)
+
+
+class Agreed(NamedTuple):
+    """What the ranks have found out about a pipeline's call."""
+
+    changes: Arguments
+    """The arguments that must be replaced."""
+    greatest: list[int]
+    """Of each of the numbers that they reported."""
+
+
+def check_arguments(mesh: Mesh, arguments: Arguments, scheduler: Any, report: list[int], *, has_queued: bool) -> Agreed:
+    """Refuse, on every rank, a pipeline call that differs between them, in its tensors' and pictures' contents too.
+
+    Seeds and latents may differ, since the first rank's are used. But where a call `has_queued` behind another
+    thread's, the seeds are all that would show two ranks taking the calls in another order.
+    """
+    if mesh.replica.size == 1:
+        return Agreed({}, report)
     asked = {name: value for name, value in sorted(arguments.items()) if not name.startswith("callback")}
     seeds = [leaf.initial_seed() for leaf in leaves(asked) if isinstance(leaf, torch.Generator)]
-    own = [_digest(map_leaves(_outline, asked)), _digest(seeds), has_queued, has_callback]
-    digests, seed_digests, queued, callbacks = mesh.replica.all_gather(torch.tensor(own, device=mesh.device)).cpu().T
-    differs = (digests != digests[0]) | (queued.any() & (seed_digests != seed_digests[0]))
-    if differs.any():
-        raise PlanError(
-            f"Ranks {_pair(mesh, differs)} called the pipeline with different arguments. Every rank must make the same "
-            "calls in the same order; for several prompts, give each the whole list under dp."
-        )
-    return bool(callbacks.any())
+    digests = {name: digest(outline(value)) for name, value in asked.items()}
+    digests["scheduler"] = digest(scheduler_outline(scheduler))
+    if isinstance(asked.get("latents"), Tensor):
+        del asked["latents"]
+    own = [digest(list(digests)), digest(digests), digest(seeds), has_queued, *report]
+    names, outlines, seed_digests, queued, *reports, contents = gather_findings(mesh, own, asked)
+    what = "called the pipeline with different arguments"
+    advice = (
+        "Every rank must make the same calls in the same order; for several prompts, give each the whole list under dp."
+    )
+    if ranks := ranks_that_differ(mesh, names) or (any(queued) and ranks_that_differ(mesh, seed_digests)):
+        raise PlanError(f"Ranks {ranks} {what}. {advice}")
+    if ranks_that_differ(mesh, outlines):
+        for name, by_rank in zip(digests, gather_findings(mesh, list(digests.values())), strict=False):
+            if ranks := ranks_that_differ(mesh, by_rank):
+                raise PlanError(f"Ranks {ranks} {what}: {name}. {advice}")
+    changes = first_ranks_tensors(mesh, asked, what, advice) if ranks_that_differ(mesh, contents) else {}
+    return Agreed(changes, [max(by_rank) for by_rank in reports])
+
+
+def gather_findings(mesh: Mesh, numbers: Sequence[int], tensors: Any = ()) -> list[list[int]]:
+    """Each of the numbers by rank, and last a checksum of all the tensors. One all-gather, which the host waits for."""
+    own = torch.tensor(numbers, dtype=torch.int64, device=mesh.device)
+    contents = checksum(checksums(tensors_of(tensors), mesh.device))
+    return mesh.replica.all_gather(torch.cat([own, contents[None]])).T.tolist()
+
+
+def ranks_that_differ(mesh: Mesh, by_rank: Sequence[object]) -> str | None:
+    """The first rank and one that has found something else, as in "0 and 2"."""
+    other = next((index for index, found in enumerate(by_rank) if found != by_rank[0]), None)
+    return None if other is None else f"{mesh.replica.ranks[0]} and {mesh.replica.ranks[other]}"
+
+
+def first_ranks_tensors(mesh: Mesh, named: Arguments, what: str, advice: str) -> Arguments:
+    """Those of the values whose tensors differ between the ranks by rounding, with the first rank's in their place.
+
+    Where they differ by more, every rank refuses. The ranks must have found their shapes to be equal.
+    """
+    by_rank = mesh.replica.all_gather(checksums(tensors_of(named), mesh.device))
+    differs = iter((by_rank != by_rank[0]).any(0).tolist())
+    shared: Arguments = {}
+    for name, value in named.items():
+        firsts = {}
+        for own in (tensor for tensor in tensors_of(value) if next(differs)):
+            wide = torch.promote_types(own.dtype, torch.float32) if own.is_floating_point() else own.dtype
+            first = mesh.replica.broadcast(own.detach().to(mesh.device, wide, copy=True)).to(own.device)
+            if ranks := ranks_that_differ(mesh, gather_findings(mesh, [_is_near(own.detach().to(wide), first)])[0]):
+                raise PlanError(f"Ranks {ranks} {what}: {name}. {advice}")
+            firsts[id(own)] = first.to(own.dtype)
+        if firsts:
+            shared[name] = map_leaves(lambda _, leaf: firsts.get(id(leaf), leaf), value)  # noqa: B023
+    return shared
+
+
+def _is_near(own: Tensor, first: Tensor) -> bool:
+    """As a whole, and in each row, since two prompts may differ in one token."""
+    if not own.is_floating_point():
+        return torch.equal(own, first)
+    own, first = (torch.atleast_1d(tensor.nan_to_num(0, 0, 0)) for tensor in (own, first))
+    errors, sizes = (own - first).norm(dim=-1), first.norm(dim=-1)
+    are_rows_near = (errors <= _ROW_TOLERANCE * torch.maximum(sizes, sizes.mean())).all()
+    return bool(are_rows_near & (errors.norm() <= _TENSOR_TOLERANCE * sizes.norm()))
 
 
 def check_prompts(mesh: Mesh, inputs: Any) -> None:
     """Refuse, on every rank, a call of a sharded text encoder whose tokens differ between them."""
     tokens = [leaf.tolist() for leaf in leaves(inputs) if isinstance(leaf, Tensor) and not leaf.is_floating_point()]
-    digests = mesh.replica.all_gather(torch.tensor(_digest(tokens), device=mesh.device)).cpu()
-    if (differs := digests != digests[0]).any():
+    if ranks := ranks_that_differ(mesh, gather_findings(mesh, [digest(tokens)])[0]):
         raise PlanError(
-            f"Ranks {_pair(mesh, differs)} gave the text encoder different prompts, but each holds only a shard of it. "
+            f"Ranks {ranks} gave the text encoder different prompts, but each holds only a shard of it. "
             "Encode the same prompts in the same order on every rank, or add encoder=whole."
         )
 
 
 def all_agree(axes: Sequence[Axis], finding: object) -> bool:
     """Whether every rank of these axes has found the same thing. None is no finding. Waits for the device."""
-    digest = -1 if finding is None else _digest(finding)
+    own = -1 if finding is None else digest(finding)
     for axis in axes:
         if axis.size > 1 and axis.device is not None and axis.device.type != "meta":
-            digests = axis.all_gather(torch.tensor([digest], device=axis.device)).flatten().tolist()
-            digest = digest if len(set(digests)) == 1 else -1
-    return digest != -1
+            digests = axis.all_gather(torch.tensor([own], device=axis.device)).flatten().tolist()
+            own = own if len(set(digests)) == 1 else -1
+    return own != -1
 
 
-def _outline(_: str, leaf: Any) -> object:
-    if isinstance(leaf, Tensor):
-        return tuple(leaf.shape)
-    if isinstance(leaf, torch.Generator):
-        return leaf.device.type
-    return leaf if isinstance(leaf, str | int | float | None) else type(leaf).__name__
+def _holds_settings(name: str, value: Any) -> bool:
+    """Numbers, and options such as a LoRA's scale. Any other object may be a rank's own, as a KV cache is."""
+    return isinstance(value, int | float | str) or name.endswith("kwargs")
 
 
-def _digest(value: object) -> int:
-    return zlib.crc32(ascii(value).encode())
-
-
-def _pair(mesh: Mesh, differs: Tensor) -> str:
-    return f"{mesh.replica.ranks[0]} and {mesh.replica.ranks[int(differs.nonzero()[0])]}"
+def scheduler_outline(scheduler: Any) -> object:
+    config = getattr(scheduler, "config", None) or {}
+    settings = sorted((name, value) for name, value in config.items() if not name.startswith("_"))
+    return type(scheduler).__name__, outline(settings), outline(getattr(scheduler, "shift", None))
 
 
 def _default_generators() -> list[torch.Generator]:
@@ -176,8 +242,8 @@ def _default_generators() -> list[torch.Generator]:
     return [torch.default_generator, torch.cuda.default_generators[index]]
 
 
-def _share_states(mesh: Mesh, generators: list[torch.Generator]) -> None:
+def share_states(mesh: Mesh, generators: list[torch.Generator], source: int = 0) -> None:
     states = [generator.get_state() for generator in generators]
-    shared = mesh.replica.broadcast(torch.cat(states).to(mesh.device)).cpu()
+    shared = mesh.replica.broadcast(torch.cat(states).to(mesh.device), source).cpu()
     for generator, state in zip(generators, shared.split([len(state) for state in states]), strict=True):
         generator.set_state(state.clone())  # a state must start its own storage

@@ -12,7 +12,7 @@ class Step(NamedTuple):
     number: int
     """How often the scheduler has been called. It rises by one between two calls of a branch."""
     inference_step: int
-    """Which of the `num_inference_steps` this belongs to. Masks and warm-ups count these. See `StepCounter`."""
+    """Which of its loop's `num_inference_steps` this belongs to. Masks and warm-ups count these."""
     substep: int
 
 

@@ -1,38 +1,204 @@
-"""A pipeline's step callbacks on several ranks, where often only one rank has one, to preview or to cancel.
+"""A pipeline's step callbacks: the user's code between two steps, which may change anything.
 
-While a callback runs, the VAE decodes whole. After it the ranks compare what happened: if one cancelled, all cancel; if
-one raised, all raise; and if only some changed the tensors, the call is refused, since their pictures would part.
+After one, nothing that was memoized is trusted, and if it has changed a model, every history starts anew.
+
+On several ranks often only one has a callback, to preview or to cancel. While it runs, the VAE decodes whole. After it
+the ranks compare what happened. If one cancelled, all cancel; if one raised, all raise; if one drew random numbers, all
+take its random state; and if they changed tensors, settings or models differently, the call is refused.
 """
 
-from collections.abc import Callable
+import inspect
+import sys
+import zlib
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from diffusers.callbacks import MultiPipelineCallbacks
-from torch import Tensor
+from torch import Tensor, nn
 
+from diffpace.distributed import consistency
+from diffpace.distributed.digests import checksum, digest, outline, tensors_of
 from diffpace.distributed.mesh import Mesh
 from diffpace.engine.generation import Generation
+from diffpace.engine.weights import Changes, ModelWatch, check_same_weights
 from diffpace.errors import PlanError
-from diffpace.private.diffusers import interrupt, is_interrupted
-from diffpace.private.torch import identity_of
+from diffpace.private.diffusers import call_settings, interrupt, is_interrupted
 from diffpace.trees import Arguments
 
 STEP_END = "callback_on_step_end"
-_LEGACY = "callback"
-"""As PixArt's pipelines have it. It returns nothing, and cannot cancel."""
+_LEGACY, _LEGACY_STEPS = "callback", "callback_steps"
+"""As PixArt's pipelines have it. It is given the latents, returns nothing, and cannot cancel."""
+_ADVICE = "Give every rank a callback that makes the same change."
 
 
-def wrapped(generation: Generation, mesh: Mesh, arguments: Arguments, *, any_has_callback: bool) -> Arguments:
-    """The arguments to replace. If any rank has a callback at the end of a step, every rank gets one."""
-    changes: Arguments = {}
-    if callable(legacy := arguments.get(_LEGACY)):
-        changes[_LEGACY] = partial(_run, generation, legacy)
-    if any_has_callback:
-        own = arguments.get(STEP_END)
-        changes[STEP_END] = _looking_like(own, partial(_run_and_agree, generation, mesh, own))
-    return changes
+def report(arguments: Arguments) -> list[int]:
+    """What the other ranks must know: whether this one has a callback, and every how many steps a legacy one.
+
+    They learn the greatest of each number, so the last is negated to give the fewest.
+    """
+    legacy_steps = (arguments.get(_LEGACY_STEPS) or 1) if callable(arguments.get(_LEGACY)) else 0
+    return [arguments.get(STEP_END) is not None, legacy_steps, -(legacy_steps or sys.maxsize)]
+
+
+class Callbacks:
+    """Those of one pipeline call."""
+
+    def __init__(
+        self, generation: Generation, mesh: Mesh, pipeline: Any, arguments: Arguments, models: Mapping[str, nn.Module]
+    ) -> None:
+        """`models` are watched for changes. None need be where no rank could differ and no history is kept."""
+        self._generation, self._mesh, self._pipeline, self._arguments = generation, mesh, pipeline, arguments
+        self._models, self._watch = models, ModelWatch(models, mesh.device) if models else None
+
+    def replacements(self, greatest_report: list[int]) -> Arguments:
+        """The arguments to replace. If any rank has a callback, every rank gets one."""
+        has_step_end, legacy_steps, negated_fewest = greatest_report
+        changes: Arguments = {}
+        if has_step_end:
+            own = self._arguments.get(STEP_END)
+            changes[STEP_END] = _looking_like(own, partial(self._at_step_end, own))
+        if legacy_steps:
+            if legacy_steps != -negated_fewest:
+                raise PlanError(f"The ranks have different {_LEGACY_STEPS}. Give them all the same.")
+            changes[_LEGACY] = partial(self._legacy, own := self._arguments.get(_LEGACY))
+            if not callable(own) and _takes(self._pipeline, _LEGACY_STEPS):
+                changes[_LEGACY_STEPS] = legacy_steps
+        self._generation.has_callback = bool(changes)
+        return changes
+
+    def _at_step_end(self, own: Any, pipeline: Any, step: int, timestep: Any, tensors: Arguments) -> Any:
+        given, returned = dict(tensors), [tensors]
+
+        def run() -> Arguments:
+            returned[0] = own(pipeline, step, timestep, tensors)
+            return given | returned[0] if isinstance(returned[0], dict) else given
+
+        shared = self._run(None if own is None else run, step, given)
+        return (returned[0] or {}) | shared if shared else returned[0]
+
+    def _legacy(self, own: Any, step: int, timestep: Any, latents: Tensor) -> None:
+        def run() -> Arguments:
+            own(step, timestep, latents)
+            return {"latents": latents}
+
+        if shared := self._run(run if callable(own) else None, step, {"latents": latents}):
+            latents.copy_(shared["latents"])
+
+    def _run(self, callback: Callable[[], Arguments] | None, step: int, given: Arguments) -> Arguments:
+        """`callback` returns the tensors as it leaves them. This returns those that the first rank's must replace."""
+        generation, outcome = self._generation, _Outcome()
+        if callback is not None:
+            before = self._read(given) if self._mesh.replica.size > 1 else None
+            if self._watch:
+                self._watch.begin()
+            generation.in_callback = True
+            try:
+                outcome = self._compare(before, callback())
+            except Exception as error:
+                if before is None:
+                    raise
+                outcome = _Outcome(error=error)
+            finally:
+                generation.in_callback = False
+        shared = self._agree(outcome, step) if self._mesh.replica.size > 1 else {}
+        if self._mesh.replica.size == 1 and any(outcome.model):
+            generation.forget_models()
+        generation.forget_memos()
+        return shared
+
+    def _read(self, tensors: Arguments) -> "_State":
+        """A callback can also reach the embeddings that the call was given, and the scheduler."""
+        scheduler = self._generation.scheduler
+        others = {name: value for name, value in self._arguments.items() if "embeds" in name}
+        others |= call_settings(self._pipeline) | {"sigmas": getattr(scheduler, "sigmas", None)}
+        others |= {"scheduler": consistency.scheduler_outline(getattr(self._pipeline, "scheduler", None))}
+        values = {
+            (name, is_given): value
+            for is_given, named in ((True, tensors), (False, others))
+            for name, value in named.items()
+        }
+        generators = consistency.generators_of(self._arguments)
+        random = digest([zlib.crc32(generator.get_state().numpy().tobytes()) for generator in generators])
+        found = {key: (outline(value), [*map(checksum, tensors_of(value))]) for key, value in values.items()}
+        return _State(values, found, random)
+
+    def _compare(self, before: "_State | None", tensors: Arguments) -> "_Outcome":
+        after = None if before is None else self._read(tensors)
+        model = self._watch.end() if self._watch else Changes(False, False)
+        if before is None or after is None:
+            return _Outcome(model=model)
+        changed = [key for key, found in sorted(after.found.items()) if not _is_equal(before.found.get(key), found)]
+        given, others = ({key[0]: after.values[key] for key in changed if key[1] == kind} for kind in (True, False))
+        contents = [[*map(int, after.found[key][1])] for key in changed if not key[1]]
+        return _Outcome(given, [outline(others), contents] if others else None, after.random != before.random, model)
+
+    def _agree(self, own: "_Outcome", step: int) -> Arguments:
+        mesh, ranks = self._mesh, self._mesh.replica.ranks
+        numbers = [own.error is not None, is_interrupted(self._pipeline), own.has_drawn, *own.model]
+        numbers += [digest(outline(own.tensors)) if own.tensors else -1, digest(own.settings) if own.settings else -1]
+        failed, cancelled, drew, models, hooks, tensors, settings, contents = consistency.gather_findings(
+            mesh, numbers, own.tensors
+        )
+        if own.error is not None:
+            raise own.error
+        if any(failed):
+            raise RuntimeError(f"The callback of rank {ranks[failed.index(1)]} raised an error in step {step}.")
+        for what, digests in ("tensors", tensors), ("settings", settings), ("model", [flag - 1 for flag in models]):
+            if -1 in digests and max(digests) != -1:
+                changed, unchanged = ranks[digests.index(max(digests))], ranks[digests.index(-1)]
+                raise PlanError(
+                    f"The callback of rank {changed} changed the pipeline's {what}, and that of rank {unchanged} did "
+                    f"not. {_ADVICE}"
+                )
+            if pair := consistency.ranks_that_differ(mesh, digests):
+                raise PlanError(f"The callbacks of ranks {pair} changed the pipeline's {what} differently. {_ADVICE}")
+        if any(models):
+            check_same_weights(mesh, self._models)
+        if any(models) or any(hooks):
+            self._generation.forget_models()
+        if any(drew):
+            consistency.share_states(mesh, consistency.generators_of(self._arguments), source=drew.index(1))
+        if any(cancelled):
+            interrupt(self._pipeline)
+        if not consistency.ranks_that_differ(mesh, contents):
+            return {}
+        return consistency.first_ranks_tensors(mesh, own.tensors or {}, "made different changes in a callback", _ADVICE)
+
+
+_Found = tuple[object, list[Tensor]]
+"""A value's outline, and the checksums of its tensors."""
+_Key = tuple[str, bool]
+"""A name, and whether the pipeline hands that value to the callback."""
+
+
+class _State(NamedTuple):
+    """What a callback can change outside the models."""
+
+    values: dict[_Key, Any]
+    found: dict[_Key, _Found]
+    random: int
+
+
+class _Outcome(NamedTuple):
+    """What one rank's callback has done."""
+
+    tensors: Arguments | None = None
+    """Those that it was handed or has returned, and whose contents it has changed."""
+    settings: object = None
+    """Stands for whatever else it has changed."""
+    has_drawn: bool = False
+    model: Changes = Changes(False, False)
+    error: Exception | None = None
+
+
+def _is_equal(before: _Found | None, after: _Found) -> bool:
+    return before is not None and before[0] == after[0] and [*map(int, before[1])] == [*map(int, after[1])]
+
+
+def _takes(pipeline: Any, name: str) -> bool:
+    parameters = inspect.signature(type(pipeline).__call__).parameters
+    return name in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
 def _looking_like(own: Any, function: Callable[..., Any]) -> Any:
@@ -41,50 +207,3 @@ def _looking_like(own: Any, function: Callable[..., Any]) -> Any:
         return function
     vars(function)["tensor_inputs"] = own.tensor_inputs
     return MultiPipelineCallbacks([function])
-
-
-def _run(generation: Generation, callback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    generation.in_callback = True
-    try:
-        return callback(*args, **kwargs)
-    finally:
-        generation.in_callback = False
-
-
-def _run_and_agree(
-    generation: Generation, mesh: Mesh, callback: Any, pipeline: Any, step: int, timestep: Any, tensors: Arguments
-) -> Any:
-    if mesh.replica.size == 1:
-        return _run(generation, callback, pipeline, step, timestep, tensors)
-    given, before = dict(tensors), _identities(tensors)  # held, so that no new tensor takes one's address
-    returned, error = tensors, None
-    try:
-        if callback is not None:
-            returned = _run(generation, callback, pipeline, step, timestep, tensors)
-    except Exception as raised:
-        error = raised
-    has_changed = isinstance(returned, dict) and _identities(given | returned) != before
-    own = torch.tensor(
-        [error is not None, is_interrupted(pipeline), has_changed], dtype=torch.uint8, device=mesh.device
-    )
-    failed, cancelled, changed = mesh.replica.all_gather(own).T.tolist()
-    if error is not None:
-        raise error
-    if any(failed):
-        raise RuntimeError(
-            f"The callback of rank {mesh.replica.ranks[failed.index(1)]} raised an error in step {step}."
-        )
-    if any(changed) and not all(changed):
-        raise PlanError(
-            f"The callback of rank {mesh.replica.ranks[changed.index(1)]} changed the pipeline's tensors, and that of "
-            f"rank {mesh.replica.ranks[changed.index(0)]} did not. Give every rank a callback that makes the change."
-        )
-    if any(changed):  # in the same way, which the next call's check of the noise will tell
-        generation.inputs_checked = False
-    if any(cancelled):
-        interrupt(pipeline)
-    return returned
-
-
-def _identities(tensors: Arguments) -> dict[str, object]:
-    return {name: identity_of(value) for name, value in tensors.items() if isinstance(value, Tensor)}

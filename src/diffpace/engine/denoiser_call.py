@@ -1,7 +1,8 @@
 """The seam around a denoiser's call: find its step and branch, check it, and pass it through the techniques."""
 
 import warnings
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,17 +11,18 @@ from torch import Tensor
 
 from diffpace.distributed import consistency
 from diffpace.engine.blocks import BlockCall, BlockPlace
-from diffpace.engine.branches import Branch
-from diffpace.engine.call import Call
+from diffpace.engine.branches import Branch, Told
+from diffpace.engine.call import Call, Step
 from diffpace.engine.guards import check_no_rival
 from diffpace.engine.interception import Interceptor
 from diffpace.engine.parts import Denoiser
-from diffpace.engine.runtime import Runtime
+from diffpace.engine.runtime import ADAPTER_METHODS, Runtime
 from diffpace.engine.technique import Run, Technique
+from diffpace.engine.weights import check_same_weights
 from diffpace.errors import PlanError, PlanWarning
 from diffpace.patching import Patches
 from diffpace.private.torch import call_with_hooks, is_profiling
-from diffpace.trees import Arguments, leaves
+from diffpace.trees import Arguments
 
 
 class DenoiserSeam(Interceptor):
@@ -35,6 +37,20 @@ class DenoiserSeam(Interceptor):
         self._can_be_traced = not (block_chain or self._keeps_state or runtime.plan.compile)
         for number, (block, kind) in enumerate(model.blocks().values() if block_chain else ()):
             BlockSeam(runtime, BlockPlace.of(block, number, kind), block_chain, patches)
+        for name in ADAPTER_METHODS:
+            if hasattr(type(model.module), name):
+                patches.set(model.module, name, partial(self._change_adapters, getattr(model.module, name)))
+        if self._keeps_state and hasattr(type(model.module), "cache_context"):
+            patches.set(model.module, "cache_context", partial(self._cache_context, model.module.cache_context))
+
+    def _change_adapters(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._runtime.note_new_adapters()
+        return method(*args, **kwargs)
+
+    @contextmanager
+    def _cache_context(self, stock: Callable[..., Any], /, name: str, **kwargs: Any) -> Iterator[None]:
+        with stock(name, **kwargs), self._runtime.telling(Told(name, kwargs.get("timestep"))):
+            yield
 
     def called_from_compiled_code(self, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         if self._is_like_stock and self._can_be_traced and not self._model.has_lora_slots:
@@ -56,14 +72,20 @@ class DenoiserSeam(Interceptor):
                 self._infer_generation(arguments)
                 stack.callback(runtime.generation.leave_step)
                 stack.push(lambda error, *_: runtime.reset() if error else None)
-            call = self._begin_call(arguments)
+            step, number = self._begin_call(arguments)
+            given = arguments
             if not self._is_like_stock:
                 if len(args) > len(model.argument_names):
                     raise PlanError(f"{model.title}.forward does not name its arguments. Pass them by keyword.")
-                self._check(arguments)
+                arguments = self._checked(arguments, is_first=(step.number, number) == (0, 0))
+            branch = (
+                runtime.generation.branch_of(model, step, arguments, runtime.told) if self._keeps_state else Branch()
+            )
+            branch.number, call = number, Call(step, branch)
+            runtime.has_new_adapters = False
 
             def run_stock(changed: Arguments) -> Any:
-                return self._run_stock(call, *((args, kwargs) if changed is arguments else ((), changed)))
+                return self._run_stock(call, *((args, kwargs) if changed is given else ((), changed)))
 
             run: Run = run_stock
             for technique in reversed(self._chain):
@@ -81,22 +103,19 @@ class DenoiserSeam(Interceptor):
         elif begins == "step":
             runtime.generation.next_step()
 
-    def _begin_call(self, arguments: Arguments) -> Call:
-        generation, model = self._runtime.generation, self._model
-        step, number = generation.begin_call(model)
-        if (step.number, number) == (0, 0) and (generation.in_pipeline or not self._is_like_stock):
+    def _begin_call(self, arguments: Arguments) -> tuple[Step, int]:
+        runtime, generation, model = self._runtime, self._runtime.generation, self._model
+        if runtime.has_new_adapters:
+            generation.forget_models()
+        begun = generation.begin_call(model, (arguments.get("timestep"), runtime.told.timestep))
+        if model not in generation.models_found and (generation.in_pipeline or not self._is_like_stock):
+            generation.models_found.add(model)
             model.find_modules()
         model.look_for_hooks()
-        branch = Branch()
-        if self._keeps_state:
-            is_hooked = model.has_guider_hooks
-            branch = generation.branches[model].continued_by(
-                step.number, model.sample_in(arguments), arguments, is_hooked=is_hooked
-            )
-        branch.number = number
-        return Call(step, branch)
+        return begun
 
-    def _check(self, arguments: Arguments) -> None:
+    def _checked(self, arguments: Arguments, *, is_first: bool) -> Arguments:
+        """The arguments, with the first rank's tensors where the ranks' differ by rounding."""
         model, generation = self._model, self._runtime.generation
         check_no_rival(model)
         for name in model.family.unsupported if model.family else ():
@@ -104,12 +123,17 @@ class DenoiserSeam(Interceptor):
                 raise PlanError(f"{model.title} cannot take {name} under this plan. Use the plan single.")
         for technique in self._techniques:
             technique.check_call(arguments)
-        if not generation.inputs_checked:
-            noise = [leaf for leaf in leaves(model.sample_in(arguments)) if isinstance(leaf, Tensor)]
-            if noise:
-                consistency.check_noise(self._runtime.mesh, arguments, noise[0])
-            # Outside a pipeline, the next call may be another image's, from another thread.
-            generation.inputs_checked = generation.in_pipeline
+        if generation.inputs_checked:
+            return arguments
+        mesh, has_new_adapters = self._runtime.mesh, self._runtime.has_new_adapters
+        changes, any_has_new = consistency.check_denoiser_call(mesh, arguments, has_new_weights=has_new_adapters)
+        if any_has_new or (is_first and not generation.in_pipeline):
+            check_same_weights(mesh, {model.name: model.module})
+        if any_has_new and not has_new_adapters:
+            generation.forget_models()
+        # Outside a pipeline, the next call may be another image's, from another thread.
+        generation.inputs_checked = generation.in_pipeline
+        return arguments | changes if changes else arguments
 
     def _run_stock(self, call: Call, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         stock = self.stock

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from diffpace.engine.call import Call
-from diffpace.engine.state import EndsWithStep
+from diffpace.engine.state import EndsWithCallback, EndsWithModel, EndsWithStep
 from diffpace.patching import has_hooks
 from diffpace.private.torch import identity_of
 from diffpace.trees import leaves
@@ -31,7 +31,7 @@ class _Entry:
     is_used: bool = True
 
 
-class Memo(EndsWithStep):
+class Memo(EndsWithStep, EndsWithCallback, EndsWithModel):
     def __init__(self, across_steps: bool) -> None:
         """Across steps, a result serves later steps only. Two calls at one timestep may be of two images."""
         self._across_steps = across_steps

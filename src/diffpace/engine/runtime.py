@@ -3,12 +3,21 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from diffpace.distributed.mesh import Mesh
 from diffpace.engine.bare import BareCalls
+from diffpace.engine.branches import Told
 from diffpace.engine.call import Call
 from diffpace.engine.generation import Generation
 from diffpace.plan import Plan
+
+ADAPTER_METHODS = (
+    *("load_lora_weights", "load_lora_adapter", "load_attn_procs", "add_adapter", "load_ip_adapter"),
+    *("set_adapters", "set_adapter", "enable_lora", "disable_lora", "enable_adapters", "disable_adapters"),
+    *("fuse_lora", "unfuse_lora", "unload_lora_weights", "unload_lora", "delete_adapters", "set_ip_adapter_scale"),
+)
+"""Those of diffusers' pipelines and models. PEFT writes through `.data`, which no version counter sees."""
 
 _PROCESS_GROUP_LOCK = threading.RLock()
 """Plans for several devices share their process groups, on which two threads' collectives must not interleave."""
@@ -18,6 +27,7 @@ class _PerThread(threading.local):
     def __init__(self) -> None:
         self.generation = Generation()
         self.bare_calls = BareCalls()
+        self.told = Told()
 
 
 class Runtime:
@@ -27,6 +37,8 @@ class Runtime:
         self.plan, self.mesh = plan, mesh
         self.call: Call | None = None
         """The denoiser call whose `forward` is running. It is a plain attribute, so that Dynamo can read it."""
+        self.has_new_adapters = False
+        """Whether one of the ADAPTER_METHODS has run since the last call of a denoiser."""
         self._lock = _PROCESS_GROUP_LOCK if plan.devices > 1 else threading.RLock()
         self._thread = _PerThread()
 
@@ -41,6 +53,22 @@ class Runtime:
     @property
     def bare_calls(self) -> BareCalls:
         return self._thread.bare_calls
+
+    @property
+    def told(self) -> Told:
+        return self._thread.told
+
+    @contextmanager
+    def telling(self, told: Told) -> Iterator[None]:
+        outer, self._thread.told = self._thread.told, told
+        try:
+            yield
+        finally:
+            self._thread.told = outer
+
+    def note_new_adapters(self, *_: Any, **__: Any) -> None:
+        """What a callback does is found by watching it, on which the ranks agree."""
+        self.has_new_adapters |= not self.generation.in_callback
 
     def begin_generation(self, generation: Generation | None = None) -> None:
         self.generation.close()

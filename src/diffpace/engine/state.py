@@ -26,8 +26,20 @@ class StateTable:
         other._entries = {cls: entry for cls, entry in self._entries.items() if cls not in classes}
         return other
 
+    def discard(self, kind: type) -> None:
+        """Drop the entries that are instances of it."""
+        self._entries = {cls: entry for cls, entry in self._entries.items() if not isinstance(entry, kind)}
+
     def values(self) -> list[Any]:
         return list(self._entries.values())
+
+
+class EndsWithCallback:
+    """State of a generation that is dropped after the user's code has run, which may have written to anything."""
+
+
+class EndsWithModel:
+    """State of a generation that is dropped when a model's weights, adapters, attributes or hooks change."""
 
 
 class EndsWithStep:

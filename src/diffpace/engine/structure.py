@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Generator, Tensor, nn
 
+from diffpace.distributed.digests import checksum
 from diffpace.private.torch import forward_hooks, writes_to
 
 _SCALARS = (type(None), bool, int, str)
@@ -110,16 +111,25 @@ def foreign_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 def state_of(value: Any) -> Hashable:
-    """Changes when code stores something in a module or in an argument, such as a KV cache. Weights are no state."""
+    """Changes when code stores something in a module or in an argument, such as a KV cache. Weights are no state.
+
+    Under `inference_mode`, where writes are not counted, the host waits for the tensors' checksums.
+    """
 
     def describe(item: Any, depth: int) -> Hashable:
         if isinstance(item, Tensor):
-            return id(item), writes_to(item)
+            return id(item), int(checksum(item)) if _hides_writes(item) else writes_to(item)
+        if isinstance(item, Generator):
+            return item.get_state().numpy().tobytes()
         if isinstance(item, (*_SCALARS, float)):
             return item
         return tuple((name, describe(inner, deeper)) for name, inner, deeper in _contents(item, depth))
 
     return describe(value, 0)
+
+
+def _hides_writes(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_inference() and tensor.device.type != "meta"
 
 
 def _contents(item: Any, depth: int) -> list[tuple[Any, Any, int]]:

@@ -40,13 +40,21 @@ def check_pattern(model: Denoiser, pattern: str, *, optional: bool = False) -> N
 
 def check_processors(model: Denoiser, family: Family, instead: Plan) -> None:
     """Attention that does not go through the seam would quietly see one rank's tokens only."""
+    if paths := undescribed_attention(model, family):
+        raise PlanError(f"The family {family.name} does not describe the attention at {paths[0]}. Use {instead}.")
     stock = {path: kind.stock for kind in family.attention for path in find(model.module, kind.module)}
     for path, module in model.attention.items():
-        if type(module.processor) not in stock.get(path, ()):
+        if type(module.processor) not in stock[path]:
             raise PlanError(
                 f"{path} attends with {type(module.processor).__name__}, which the family {family.name} cannot divide "
                 f"(an IP-Adapter or a custom processor). Restore the stock processors, or use {instead}."
             )
+
+
+def undescribed_attention(model: Denoiser, family: Family) -> list[str]:
+    """The paths of attention in kinds of block that the family does not know, as in the latent upscaler's UNet."""
+    described = {path for kind in family.attention for path in find(model.module, kind.module)}
+    return [path for path in model.attention if path not in described]
 
 
 def remark_on_gain(plan: Plan, model: Denoiser) -> str | None:

@@ -64,9 +64,24 @@ def interrupt(pipeline: Any) -> None:
     pipeline._interrupt = True
 
 
+def call_settings(pipeline: object) -> dict[str, Any]:
+    """What the running call has stored behind the pipeline's properties, such as its `guidance_scale`."""
+    stored = {
+        name[1:]: value for name, value in vars(pipeline).items() if name.startswith("_") and name != "_interrupt"
+    }
+    return {name: value for name, value in stored.items() if isinstance(getattr(type(pipeline), name, None), property)}
+
+
 def is_offloaded(module: object) -> bool:
     """By accelerate."""
     return hasattr(module, "_hf_hook")
+
+
+def is_offloaded_to_disk(module: object) -> bool:
+    """By group offloading, which leaves uninitialized memory in place of its weights."""
+    if (registry := vars(module).get("_diffusers_hook")) is None:
+        return False
+    return any(getattr(getattr(hook, "group", None), "offload_to_disk_path", None) for hook in registry.hooks.values())
 
 
 def is_parallel(model: object) -> bool:

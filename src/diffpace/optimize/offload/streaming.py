@@ -19,6 +19,7 @@ from diffpace.optimize.offload.host_memory import SpillFiles, aligned
 from diffpace.private.torch import writes_to
 
 SLOTS = 2
+_FIRST_VALUES = 16
 Wait = Callable[[], object]
 
 
@@ -51,10 +52,16 @@ class HostBlock:
                 self._on_host = [files.keep(weight.data) for weight in weights]
         self._point_to(self._on_host)
         self._state = _state_of(weights)
+        matrices = (tensor for tensor in self._on_host if tensor.ndim > 1 and tensor.numel())
+        self._starts = [matrix.flatten()[:_FIRST_VALUES].view(torch.uint8).numpy() for matrix in matrices]
 
     def holds(self, weights: list[Tensor]) -> bool:
         """False once one has been replaced, cast or written to."""
         return _state_of(weights) == self._state
+
+    def first_bytes(self) -> bytes:
+        """Of each matrix. They show a write that no version counter does, through `.data` or under `inference_mode`."""
+        return b"".join(self._starts)
 
     def copy_into(self, buffer: Tensor) -> None:
         with torch.inference_mode():
@@ -101,6 +108,7 @@ def _state_of(weights: list[Tensor]) -> list[object]:
 class _Copy(NamedTuple):
     buffer: Tensor
     wait: Wait
+    first_bytes: bytes
 
 
 class Streamer:
@@ -135,6 +143,11 @@ class Streamer:
         for index in [index for index in self._resident if index not in self.staying]:
             self._resident.pop(index).wait()
 
+    def is_outdated(self) -> bool:
+        """Whether a block's weights have been written to since they were copied to the device."""
+        copies = (*self._resident.items(), *self._in_slots.items())
+        return any(copy.first_bytes != self.blocks[index].first_bytes() for index, copy in copies)
+
     def is_resident(self, index: int) -> bool:
         return index in self._resident or self.blocks[index].size == 0
 
@@ -153,7 +166,8 @@ class Streamer:
             forget_prepacked(buffer)
         else:
             buffer = block.new_buffer(max(each.size for each in self.blocks), self.device)
-        copies[index] = _Copy(buffer, self._start_copy(block, buffer))
+        first_bytes = block.first_bytes()  # before the copy, which lets go of a mapped file's pages
+        copies[index] = _Copy(buffer, self._start_copy(block, buffer), first_bytes)
         return copies[index]
 
     @contextmanager

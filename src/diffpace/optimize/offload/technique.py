@@ -199,7 +199,7 @@ class Offload(Technique):
             weights = self._weights_of(index)
             is_current = bool(known) and known[index].holds(weights)
             blocks.append(known[index] if is_current else HostBlock(weights, device, self.files))
-        if blocks != known:
+        if blocks != known or streamer.is_outdated():
             streamer.release()
         streamer.blocks, self._is_prepared = blocks, True
         streamer.keep(self._share)

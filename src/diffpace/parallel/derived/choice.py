@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from diffpace.engine.parts import Denoiser, Parts
+from diffpace.parallel.checks import undescribed_attention
 from diffpace.plan import Plan
 from diffpace.private.diffusers import swaps_processors
 
@@ -35,4 +36,4 @@ def _family_covers(model: Denoiser, plan: Plan, pipeline: Any) -> bool:
     has_tokens = plan.ulysses * plan.ring == 1 or bool(family.tokens) or family.attention_only
     has_weights = plan.tp == 1 or bool(family.weights)
     has_processors = bool(family.attention) and not model.foreign_processors() and not swaps_processors(pipeline)
-    return has_tokens and has_weights and has_processors
+    return has_tokens and has_weights and has_processors and not undescribed_attention(model, family)

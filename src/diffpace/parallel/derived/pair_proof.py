@@ -82,13 +82,14 @@ class PairProofs:
 
         pairs = [pair for pair in self._pairs if pair.owner is owner]
         layers = self._sharded.intersection(owner.modules())
-        state = state_of((owner, args, kwargs))
+        with self._recording.paused():
+            state = state_of((owner, args, kwargs))
         with replacing_forwards(layers, note):
             output = forward(*args, **kwargs)
-        is_stateless = state == state_of((owner, args, kwargs))
         self._is_in_trial = True
         try:
             with self._recording.paused():
+                is_stateless = state == state_of((owner, args, kwargs))
                 for pair in pairs:
                     trial = _Trial(pair, layers, record, partial(forward, *args, **kwargs), output, self._tolerance)
                     self._found[pair].add(self._way_to_run(pair, trial) if is_stateless else None)

@@ -12,6 +12,7 @@ from torch import nn
 from diffpace.engine.blocks import BlockCall
 from diffpace.engine.call import Call
 from diffpace.engine.parts import Denoiser
+from diffpace.engine.state import EndsWithModel
 from diffpace.engine.structure import map_tensors, signature_of, tensors_in
 from diffpace.engine.technique import Run, Technique
 from diffpace.errors import PlanError, PlanWarning
@@ -47,7 +48,7 @@ class RunningSplit:
 
 
 @dataclass
-class _CheckedModels:
+class _CheckedModels(EndsWithModel):
     """In a generation's state: the models whose blocks have been looked at for changes."""
 
     names: set[str] = field(default_factory=set)
