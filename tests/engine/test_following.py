@@ -281,3 +281,26 @@ def write_to_an_argument(plan):
 @pytest.mark.parametrize("plan", ["ulysses=2", "tp=2"])
 def test_no_proof_repeats_a_blocks_write_under_inference_mode(on_ranks, plan):
     assert max(on_ranks(2, write_to_an_argument, plan)) < 1e-5
+
+
+def test_nothing_memoized_outlives_a_write_through_data_between_bare_calls():
+    stock, model = models.denoiser("wan"), diffpace.apply(models.denoiser("wan"), "single")
+    for step, arguments in enumerate(models.trajectory("wan", 6)):
+        if step == 2:
+            arguments["encoder_hidden_states"].numpy()[:, -1] *= -1
+        for each in (stock, model) if step == 4 else ():
+            each.blocks[0].attn2.to_v.weight.data *= 2
+        assert error(model(**arguments)[0], stock(**arguments)[0].detach()) < 1e-5
+
+
+def change_a_block_between_bare_calls():
+    stock, model, errors = toys.toy(), diffpace.apply(toys.toy(), "ulysses=2"), []
+    for step in range(3):
+        errors.append(error(model(**toys.inputs(step))[0], stock(**toys.inputs(step))[0].detach()))
+        for each in (stock, model):
+            each.layers[step].extra = lambda tokens, _: tokens.mean(1, keepdim=True)
+    return max(errors)
+
+
+def test_a_block_that_changes_between_bare_calls_is_proven_anew(on_ranks):
+    assert max(on_ranks(2, change_a_block_between_bare_calls)) < 1e-5

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from diffpace.engine.call import Call
 from diffpace.engine.memo import CallMemo, Memo, memoize
 from diffpace.engine.parts import Denoiser
+from diffpace.engine.structure import tensors_in
 from diffpace.engine.technique import Run, Technique
 from diffpace.families.paths import find
 from diffpace.parallel.processors import AttentionProcessors, processors_among
@@ -48,8 +49,13 @@ class StepInvariantCache(Technique):
         self.patches.wrap_forward(self.part.module, _noting_arguments)
 
     def around_call(self, call: Call, arguments: Arguments, run: Run) -> Any:
-        call.state.of(CallMemo, self.runtime.generation.state.of(Memo, True))
-        return run(arguments)
+        generation = self.runtime.generation
+        call.state.of(CallMemo, memo := generation.state.of(Memo, True))
+        if generation.in_pipeline or not self.runtime.bare_calls.reads_timesteps:
+            return run(arguments)
+        output = run(arguments)
+        memo.note_contents(next(tensors_in(arguments)).device)
+        return output
 
 
 def _noting_arguments(stock: Function) -> Function:

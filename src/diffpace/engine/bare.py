@@ -12,12 +12,16 @@ class BareCalls:
     def __init__(self) -> None:
         self._last: tuple[float, list[tuple[int, ...]]] | None = None
         self._first_noise: Tensor | None = None
+        self.reads_timesteps = False
+        """Whether the running call has waited for its timestep's value."""
 
     def forget(self) -> None:
         self._last = self._first_noise = None
+        self.reads_timesteps = False
 
     def begins(self, timestep: Any, sample: Any, *, compares_noise: bool) -> Literal["generation", "step", "branch"]:
         """A lower timestep is the next step; a higher one, or new shapes, a new image. Waits for the device."""
+        self.reads_timesteps = not (isinstance(timestep, Tensor) and timestep.is_meta)
         if isinstance(timestep, Tensor):
             timestep = None if timestep.is_meta else max(timestep.flatten().tolist(), default=0)
         last, now = self._last, (float(timestep or 0), shapes_of(sample))

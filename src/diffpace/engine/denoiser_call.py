@@ -15,14 +15,22 @@ from diffpace.engine.branches import Branch, Told
 from diffpace.engine.call import Call, Step
 from diffpace.engine.guards import check_no_rival
 from diffpace.engine.interception import Interceptor
+from diffpace.engine.memo import Memo
 from diffpace.engine.parts import Denoiser
 from diffpace.engine.runtime import ADAPTER_METHODS, Runtime
 from diffpace.engine.technique import Run, Technique
-from diffpace.engine.weights import check_same_weights
+from diffpace.engine.weights import ModelWatch, check_same_weights
 from diffpace.errors import PlanError, PlanWarning
 from diffpace.patching import Patches
 from diffpace.private.torch import call_with_hooks, is_profiling
 from diffpace.trees import Arguments
+
+
+class _Watches:
+    """In the state of a bare denoiser's generation: what watches each model from one of its calls to the next."""
+
+    def __init__(self) -> None:
+        self.of: dict[Denoiser, ModelWatch] = {}
 
 
 class DenoiserSeam(Interceptor):
@@ -44,7 +52,7 @@ class DenoiserSeam(Interceptor):
             patches.set(model.module, "cache_context", partial(self._cache_context, model.module.cache_context))
 
     def _change_adapters(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._runtime.note_new_adapters()
+        self._runtime.note_changed_models()
         return method(*args, **kwargs)
 
     @contextmanager
@@ -70,6 +78,7 @@ class DenoiserSeam(Interceptor):
                 runtime.generation.enter_stage("denoise")
             else:
                 self._infer_generation(arguments)
+                stack.enter_context(self._noticing_changes())
                 stack.callback(runtime.generation.leave_step)
                 stack.push(lambda error, *_: runtime.reset() if error else None)
             step, number = self._begin_call(arguments)
@@ -82,7 +91,7 @@ class DenoiserSeam(Interceptor):
                 runtime.generation.branch_of(model, step, arguments, runtime.told) if self._keeps_state else Branch()
             )
             branch.number, call = number, Call(step, branch)
-            runtime.has_new_adapters = False
+            runtime.has_changed_models = False
 
             def run_stock(changed: Arguments) -> Any:
                 return self._run_stock(call, *((args, kwargs) if changed is given else ((), changed)))
@@ -103,9 +112,22 @@ class DenoiserSeam(Interceptor):
         elif begins == "step":
             runtime.generation.next_step()
 
+    @contextmanager
+    def _noticing_changes(self) -> Iterator[None]:
+        """Around a bare denoiser's call: what the user's code has changed since the last one is not trusted."""
+        runtime, model, state = self._runtime, self._model, self._runtime.generation.state
+        if memo := state.get(Memo):
+            memo.forget_if_written()
+        watches = state.of(_Watches).of
+        if model in watches:
+            runtime.has_changed_models |= any(watches[model].end())
+        yield
+        if model.family is None and runtime.plan.devices > 1:  # its proofs hold for its hooks and attributes
+            watches.setdefault(model, ModelWatch({model.name: model.module}, runtime.mesh.device)).begin()
+
     def _begin_call(self, arguments: Arguments) -> tuple[Step, int]:
         runtime, generation, model = self._runtime, self._runtime.generation, self._model
-        if runtime.has_new_adapters:
+        if runtime.has_changed_models:
             generation.forget_models()
         begun = generation.begin_call(model, (arguments.get("timestep"), runtime.told.timestep))
         if model not in generation.models_found and (generation.in_pipeline or not self._is_like_stock):
@@ -125,11 +147,11 @@ class DenoiserSeam(Interceptor):
             technique.check_call(arguments)
         if generation.inputs_checked:
             return arguments
-        mesh, has_new_adapters = self._runtime.mesh, self._runtime.has_new_adapters
-        changes, any_has_new = consistency.check_denoiser_call(mesh, arguments, has_new_weights=has_new_adapters)
+        mesh, has_changed_models = self._runtime.mesh, self._runtime.has_changed_models
+        changes, any_has_new = consistency.check_denoiser_call(mesh, arguments, has_new_weights=has_changed_models)
         if any_has_new or (is_first and not generation.in_pipeline):
             check_same_weights(mesh, {model.name: model.module})
-        if any_has_new and not has_new_adapters:
+        if any_has_new and not has_changed_models:
             generation.forget_models()
         # Outside a pipeline, the next call may be another image's, from another thread.
         generation.inputs_checked = generation.in_pipeline

@@ -1,6 +1,7 @@
 """Memoizing results from step to step, for as long as their inputs are the same memory, not written to since.
 
-No value is compared, so the host never waits for the device.
+In a pipeline no value is compared, so the host never waits for the device. Between a bare denoiser's calls, where it
+waits anyway, checksums also show the writes that no version counter does.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -11,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from diffpace.distributed.digests import checksums
 from diffpace.engine.call import Call
 from diffpace.engine.state import EndsWithCallback, EndsWithModel, EndsWithStep
+from diffpace.engine.weights import WeightSample
 from diffpace.patching import has_hooks
 from diffpace.private.torch import identity_of
 from diffpace.trees import leaves
@@ -36,6 +39,25 @@ class Memo(EndsWithStep, EndsWithCallback, EndsWithModel):
         """Across steps, a result serves later steps only. Two calls at one timestep may be of two images."""
         self._across_steps = across_steps
         self._sites: dict[Hashable, list[_Entry]] = {}
+        self.layers: dict[nn.Module, None] = {}
+        """Those whose weights the results came from."""
+        self._contents: Tensor | None = None
+
+    def note_contents(self, device: torch.device) -> None:
+        """Of the inputs and weights, before other code runs. The host does not wait."""
+        self._contents = self._read_contents(device)
+
+    def forget_if_written(self) -> None:
+        """Drop everything if that code has changed them. Waits for the device."""
+        before, self._contents = self._contents, None
+        if before is not None and not torch.equal(before, self._read_contents(before.device)):
+            self._sites.clear()
+
+    def _read_contents(self, device: torch.device) -> Tensor:
+        entries = (entry for entries in self._sites.values() for entry in entries)
+        inputs = {id(tensor): tensor for entry in entries for tensor in entry.inputs}
+        weights = WeightSample.of({str(number): layer for number, layer in enumerate(self.layers)})
+        return checksums([*inputs.values(), weights.joined(device)], device)
 
     def get(self, site: Hashable, compute: Callable[[], Any], inputs: Sequence[Tensor], more: object = None) -> Any:
         key, entries = ([*map(identity_of, inputs)], more, autocast_state()), self._sites.setdefault(site, [])
@@ -64,9 +86,17 @@ class CallMemo:
     def __init__(self, of_generation: Memo) -> None:
         self._of_generation, self._own = of_generation, Memo(across_steps=False)
 
-    def get(self, site: Hashable, compute: Callable[[], Any], inputs: Sequence[Tensor], more: object) -> Any:
+    def get(
+        self,
+        site: Hashable,
+        compute: Callable[[], Any],
+        inputs: Sequence[Tensor],
+        layers: Sequence[nn.Module],
+        more: object,
+    ) -> Any:
         """Writes to a tensor that was made under `inference_mode` cannot be told, so it is trusted for one call."""
         if not any(tensor.is_inference() for tensor in inputs):
+            self._of_generation.layers.update(dict.fromkeys(layers))
             compute = partial(self._of_generation.get, site, compute, inputs, more)
         return self._own.get(site, compute, inputs, more)
 
@@ -84,7 +114,7 @@ def memoize(
         return compute()
     if (weights := _weights_of(layers, site)) is None:
         return compute()
-    return memo.get(site, compute, inputs, (weights, more))
+    return memo.get(site, compute, inputs, layers, (weights, more))
 
 
 def _weights_of(layers: Sequence[nn.Module], running: object) -> list[object] | None:

@@ -45,14 +45,14 @@ def call_pipeline(
             stack.enter_context(runtime.setting_generation_aside())
         generation = Generation(pipeline)
         runtime.begin_generation(generation)
-        runtime.has_new_adapters = False
+        runtime.has_changed_models = False
         stack.callback(runtime.reset)
         generation.enter_stage("encode")
         changes = _agree_on_call(runtime, pipeline, arguments, has_queued=has_queued)
         changes |= stack.enter_context(consistency.shared_noise(mesh, arguments))
         stack.enter_context(following_scheduler(generation))
         for name in ADAPTER_METHODS if generation.runs_unknown_code else ():
-            stack.enter_context(_tap(pipeline, name, before=runtime.note_new_adapters))
+            stack.enter_context(_tap(pipeline, name, before=runtime.note_changed_models))
         vae = uncompiled(getattr(pipeline, "vae", None))
         stack.enter_context(_tap(vae, "decode", before=partial(_enter_decode, generation)))
         return run(arguments | changes if changes else arguments)

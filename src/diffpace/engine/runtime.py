@@ -37,8 +37,8 @@ class Runtime:
         self.plan, self.mesh = plan, mesh
         self.call: Call | None = None
         """The denoiser call whose `forward` is running. It is a plain attribute, so that Dynamo can read it."""
-        self.has_new_adapters = False
-        """Whether one of the ADAPTER_METHODS has run since the last call of a denoiser."""
+        self.has_changed_models = False
+        """Since the last call of a denoiser, as by one of the ADAPTER_METHODS."""
         self._lock = _PROCESS_GROUP_LOCK if plan.devices > 1 else threading.RLock()
         self._thread = _PerThread()
 
@@ -66,9 +66,9 @@ class Runtime:
         finally:
             self._thread.told = outer
 
-    def note_new_adapters(self, *_: Any, **__: Any) -> None:
+    def note_changed_models(self, *_: Any, **__: Any) -> None:
         """What a callback does is found by watching it, on which the ranks agree."""
-        self.has_new_adapters |= not self.generation.in_callback
+        self.has_changed_models |= not self.generation.in_callback
 
     def begin_generation(self, generation: Generation | None = None) -> None:
         self.generation.close()

@@ -121,9 +121,11 @@ class ModelWatch:
         self._models, self._device = models, device
         self._weights: tuple[int, Tensor] | None = None
         self._modules: list[nn.Module] = []
+        self._attributes: list[object] = []
+        self._hooks: list[object] = []
 
     def begin(self) -> None:
-        """The weights are read once a stretch, since only such code changes them."""
+        """The weights are as the last stretch has left them, since only such code changes them."""
         self._weights = self._weights or self._read_weights()
         self._modules = self._modules or [module for model in self._models.values() for module in model.modules()]
         self._attributes, self._hooks = _attributes_of(self._modules), _hooks_of(self._modules)
@@ -132,13 +134,13 @@ class ModelWatch:
         """Waits for the device."""
         assert self._weights is not None
         before, after = self._weights, self._read_weights()
-        has_attributes = _are_the_same(self._attributes, _attributes_of(self._modules))
-        has_hooks = _are_the_same(self._hooks, _hooks_of(self._modules))
+        same_attributes = _are_the_same(self._attributes, _attributes_of(self._modules))
+        same_hooks = _are_the_same(self._hooks, _hooks_of(self._modules))
+        same_weights = before[0] == after[0] and torch.equal(before[1], after[1])
         self._weights, self._attributes, self._hooks = after, [], []
-        self._modules = self._modules if has_attributes else []
-        return Changes(
-            not (has_attributes and before[0] == after[0] and torch.equal(before[1], after[1])), not has_hooks
-        )
+        if not same_attributes:
+            self._modules = []
+        return Changes(computation=not (same_attributes and same_weights), hooks=not same_hooks)
 
     def _read_weights(self) -> tuple[int, Tensor]:
         sample = WeightSample.of(self._models)
