@@ -273,11 +273,11 @@ def test_a_refusal_advises_a_plan_that_works(on_ranks, plan):
 
 def latent_upscaler():
     """Its UNet is of a written family's class, with attention in blocks that the family does not describe."""
-    blocks = {"down_block_types": ("KDownBlock2D", "KCrossAttnDownBlock2D"), "mid_block_type": None}
-    blocks |= {"up_block_types": ("KCrossAttnUpBlock2D", "KUpBlock2D"), "block_out_channels": (32, 32)}
+    blocks = {"down_block_types": ("KDownBlock2D", *["KCrossAttnDownBlock2D"] * 3), "mid_block_type": None}
+    blocks |= {"up_block_types": (*["KCrossAttnUpBlock2D"] * 3, "KUpBlock2D"), "block_out_channels": (32, 32, 64, 64)}
     settings = {"attention_head_dim": 8, "cross_attention_dim": 12, "norm_num_groups": None, "act_fn": "gelu"}
     settings |= {"resnet_time_scale_shift": "scale_shift", "time_embedding_type": "fourier"}
-    unet, arguments = models.redrawn(diffusers.UNet2DConditionModel(**blocks, **settings)), models.inputs("sdxl", 4, 4)
+    unet, arguments = models.redrawn(diffusers.UNet2DConditionModel(**blocks, **settings)), models.inputs("sdxl", 8, 8)
     del arguments["encoder_attention_mask"]
     stock = unet(**arguments)[0].detach()
     with pytest.raises(diffpace.PlanError):

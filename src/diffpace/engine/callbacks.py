@@ -135,7 +135,7 @@ class Callbacks:
 
     def _agree(self, own: "_Outcome", step: int) -> Arguments:
         mesh, ranks = self._mesh, self._mesh.replica.ranks
-        numbers = [own.error is not None, is_interrupted(self._pipeline), own.has_drawn, *own.model]
+        numbers: list[int] = [own.error is not None, is_interrupted(self._pipeline), own.has_drawn, *own.model]
         numbers += [digest(outline(own.tensors)) if own.tensors else -1, digest(own.settings) if own.settings else -1]
         failed, cancelled, drew, models, hooks, tensors, settings, contents = consistency.gather_findings(
             mesh, numbers, own.tensors

@@ -83,7 +83,7 @@ class _Follower:
         state = {name: own for name, value in vars(scheduler).items() for own in _beneath_taps(value)}
         return self._blank, (type(scheduler),), state
 
-    def _blank(self, cls: type[Any]) -> Any:
+    def _blank(self, cls: Any) -> Any:
         twin = cls.__new__(cls)
         vars(twin)["__setstate__"] = partial(self._fill, twin)
         return twin

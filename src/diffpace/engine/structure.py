@@ -52,6 +52,7 @@ def copy_for_trial(value: Any) -> Any:
     def copied(item: Any, depth: int) -> Any:
         if id(item) in copies:
             return copies[id(item)]
+        twin: Any
         if isinstance(item, Tensor):
             twin = item.clone()
         elif isinstance(item, Generator):

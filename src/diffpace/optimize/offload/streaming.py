@@ -61,7 +61,7 @@ class HostBlock:
 
     def first_bytes(self) -> bytes:
         """Of each matrix. They show a write that no version counter does, through `.data` or under `inference_mode`."""
-        return b"".join(self._starts)
+        return b"".join(start.data for start in self._starts)
 
     def copy_into(self, buffer: Tensor) -> None:
         with torch.inference_mode():
