@@ -1,3 +1,5 @@
+import copy
+
 import diffusers
 import numpy as np
 import PIL.Image
@@ -9,6 +11,7 @@ import diffpace
 from diffpace.distributed.digests import checksum
 from diffpace.loading.overrides import change_task
 from tests import models
+from tests.cache.test_forecast import with_controlnet
 from tests.engine.test_following import lora_for
 from tests.models import error
 
@@ -131,6 +134,18 @@ def test_adapters_that_differ_are_refused(on_ranks, plan, difference, words):
 
 def test_the_same_adapters_are_taken(on_ranks):
     assert max(on_ranks(2, with_adapters, "tp=2", None)) < 1e-4
+
+
+def with_two_controlnets():
+    pipe, call = with_controlnet("sdxl")
+    pipe = type(pipe).from_pipe(pipe, controlnet=[pipe.controlnet, copy.deepcopy(pipe.controlnet)])
+    call |= {"image": [call["image"]] * 2, "num_inference_steps": 2, "callback_on_step_end": lambda *given: given[3]}
+    stock = models.generate(pipe, call)
+    return error(models.generate(diffpace.apply(pipe, "tp=2"), call), stock)
+
+
+def test_shards_are_no_difference(on_ranks):
+    assert max(on_ranks(2, with_two_controlnets)) < 1e-4
 
 
 def bare_with_another_prompt():
