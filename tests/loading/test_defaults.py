@@ -71,7 +71,7 @@ def test_a_launched_call_gets_the_defaults_that_it_leaves_open():
 
     def called(pipeline, *args, plan="single", **kwargs):
         call = {"negative_prompt": " ", "guidance_scale": 4, "guidance_scale_2": 3, "num_inference_steps": 40}
-        session = SimpleNamespace(opened=Opened(pipeline, call=call), plan=Plan.parse(plan))
+        session = SimpleNamespace(device=torch.device("cpu"), opened=Opened(pipeline, call=call), plan=Plan.parse(plan))
         return call_pipeline(args, kwargs, [], None, session)[0]
 
     assert (called(Pipeline(), "a"), called(Pipeline(), ["a", "b"])) == (" ", [" ", " "])

@@ -190,7 +190,8 @@ def test_every_transformer_hides_most_of_ulysses_and_all_sums_of_tp(on_ranks, fa
     for hidden in on_ranks(2, products_during_exchanges, family, "ulysses=2,overlap=always"):
         assert sum(hidden) >= 0.75 * len(hidden) > 0
     for hidden in on_ranks(3, products_during_exchanges, family, "tp=3,overlap=always", ("all_to_all", "all_gather")):
-        assert len(hidden) > 10 and hidden.count(False) <= 5  # the check of the noise, the modulation, the output
+        # Not hidden are the checks of the inputs and of the weights, the modulation, and the output.
+        assert len(hidden) > 10 and hidden.count(False) <= 6
         assert all(on_ranks(3, products_during_exchanges, family, "tp=3,overlap=always")[0])
 
 

@@ -116,4 +116,4 @@ def test_a_process_of_its_own_refuses_once(tmp_path, arguments, message):
 def test_a_reader_that_is_killed_is_no_success(tmp_path):
     killed = "import os; os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), 9))"
     done = as_a_process(".", cwd=job(tmp_path), before=killed)
-    assert (done.returncode, done.stdout) == (1, "") and "ended with status -9" in done.stderr
+    assert (done.returncode, done.stdout) == (1, "") and "was killed" in done.stderr
