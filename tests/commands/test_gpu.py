@@ -14,7 +14,7 @@ def test_one_gpu_beside_an_offloaded_baseline(bench):
 @pytest.mark.parametrize(
     ("family", "plan"),
     [
-        pytest.param("flux", "ulysses=2,compile", marks=pytest.mark.gpu(2)),
+        pytest.param("flux", "ulysses=2,vae=split,compile", marks=pytest.mark.gpu(2)),
         pytest.param("wan", "tp=2", marks=pytest.mark.gpu(2)),
         pytest.param("qwen-image", "cfg=2,ring=2,fsdp=4", marks=pytest.mark.gpu(4)),
     ],

@@ -101,3 +101,14 @@ def test_candidates_are_bisected_to_the_fastest_that_passes():
         assert len(tried) <= 6 and (fewest in tried or tried == [27])
     assert [spaced_mask(28, count, 1.6).count("1") for count in range(2, 28)] == list(range(2, 28))
     assert assured_psnr([30, 30, 30]) == pytest.approx(30) and assured_psnr([50, 50, 50, 20]) < 23
+
+
+@pytest.mark.parametrize(("size", "is_split"), [(1024, False), (2048, True)])
+def test_gpus_split_only_a_large_pictures_decoding(diffpace, size, is_split):
+    plans = [f"--plan=ulysses=2{keys}" for keys in ("", ",vae=split", ",vae=whole")]
+    found = diffpace(
+        "estimate", "random:flux.1-schnell", "--blocks=1", f"--size={size}", "--hardware=h100", *plans, "--json"
+    )
+    flops = {plan["plan"]: plan["stage_flops"]["decode"] for plan in found.json["plans"]}
+    assert flops["ulysses=2,vae=split"] < 0.6 * flops["ulysses=2,vae=whole"]
+    assert flops["ulysses=2"] == flops["ulysses=2,vae=split" if is_split else "ulysses=2,vae=whole"]

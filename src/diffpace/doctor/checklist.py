@@ -62,7 +62,7 @@ def checklist(gpus: int) -> list[Check]:
         Verification("compile"),
         *(SelfTest(f"attention={name}", "attention", f"attention={name}") for name in kernels),
         Verification("tp=2"),
-        Verification("ring=2"),
+        Verification("ring=2,vae=split"),
         Verification("cfg=2", batch=2),
         Verification("dp=2,fsdp=2", batch=2),
         Verification(f"ulysses=2,{_HITTING_CACHE}", _HITTING_CACHE),

@@ -25,6 +25,13 @@ from diffpace.plan import Plan, keys_under
 ROWS = -2
 _OWNER = "diffpace_strips"
 _RUNS_WHOLE = "Every rank decodes the whole picture. Add vae=whole to silence this."
+_QUICKER_WHOLE = 128 * 128
+"""The latent positions of a megapixel."""
+
+
+def is_quicker_whole_on_gpus(latents: Tensor) -> bool:
+    """A GPU decodes such pictures in about the time that its host takes for the strips' 66 exchanges."""
+    return latents.ndim == 4 and latents.numel() <= _QUICKER_WHOLE * latents.shape[1]
 
 
 def why_not_split(vae: nn.Module | None) -> str | None:
@@ -103,7 +110,10 @@ class ParallelVae(Technique):
     def begin(self, decoder: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         rows, ranks = args[0].shape[ROWS], self._axis.size
         tiles_seamlessly = any(vars(module).get("padding_mode") == "circular" for module in decoder.modules())
-        could_split = self._all_ranks_are_here and ranks > 1
+        is_quicker_whole = (
+            self.plan.vae is None and self.mesh.device.type == "cuda" and is_quicker_whole_on_gpus(args[0])
+        )
+        could_split = self._all_ranks_are_here and ranks > 1 and not is_quicker_whole
         splits = could_split and ranks <= rows and not tiles_seamlessly
         is_small_tile = getattr(self.part.module, "use_tiling", False) and not tiles_seamlessly
         if could_split and not splits and not is_small_tile:

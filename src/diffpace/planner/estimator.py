@@ -17,6 +17,7 @@ from diffpace.errors import InputError, PlanError
 from diffpace.jobs.call_arguments import call_arguments, check_call, deals_images
 from diffpace.jobs.loading import skeleton
 from diffpace.jobs.measuring import STAGES
+from diffpace.parallel.vae import is_quicker_whole_on_gpus
 from diffpace.plan import Plan, ScaledFormat, weight_format
 from diffpace.planner.cost.accuracy import range_around
 from diffpace.planner.cost.memory import rank_memory, sharded
@@ -138,6 +139,7 @@ class Estimator:
         assumptions = [*self._remarks(plan, own_images), *self._assumed_of_the_hardware(plan)]
         images = len(partition(self.shape.batch, plan.dp if own_images else 1)[0])
         runs, timeline = self._dry_runs(images, plan.steps, own_images, crops), self._timeline(plan)
+        plan = self._with_decoder_settled(plan, runs.script)
         step_roles = step_kinds(plan, runs.script.inference_steps, hit_rate)
         step_phases = phases(plan, runs.script.inference_steps)
         # Identical stages share a dry run.
@@ -184,6 +186,12 @@ class Estimator:
             fits=memory.peak <= self.capacity,
             assumptions=assumptions,
         )
+
+    def _with_decoder_settled(self, plan: Plan, script: Script) -> Plan:
+        """The engine goes by its device, which a dry run does not have."""
+        latents = [leaf for _, *given in script.decodes for leaf in leaves(given)[:1] if isinstance(leaf, Tensor)]
+        is_whole = self.hardware.kind == "cuda" and plan.vae is None and all(map(is_quicker_whole_on_gpus, latents))
+        return replace(plan, vae="whole") if is_whole else plan
 
     def _check_on_the_model(self, plan: Plan, own_images: bool) -> list[str]:
         remarks = check_plan(self.parts, replace(plan, attention=None), own_images=own_images)
