@@ -35,17 +35,17 @@ def why_family_fails(family: Family, plan: Plan, techniques_for: TechniquesFor) 
             return (
                 f"The {family.model.__name__} of this diffusers ({diffusers.__version__}) is not what diffpace's "
                 f"written family computes: on a small model under {trial}, {reason}. So it runs the stock code with a "
-                f"derived layout, which is slower. It loses {_lost_with(family, plan)}."
+                f"derived layout, which is slower. It loses {_lost_with(family)}."
             )
     return None
 
 
-def _lost_with(family: Family, plan: Plan) -> str:
+def _lost_with(family: Family) -> str:
     lost = ["fused projections", "memoized prompts and positions"]
     if any(kind.tuned for kind in family.blocks):
         lost.insert(0, "fast blocks")
-    if plan.tp > 1:
-        lost.append("sequence parallelism with its overlap")
+    if family.mlps:
+        lost.append("the overlap of tp's sums with compute")
     return f"{', '.join(lost)}, and the keys patch and pp"
 
 
