@@ -39,6 +39,7 @@ def pictures(opened, preset):
             prompts=PROMPTS,
             negative_prompt=NEGATIVE_PROMPT if "negative_prompt" in accepted else None,
             image=image if preset in EDITORS else None,
+            arguments={"true_cfg_scale": 4} if preset.startswith("flux.1") else {},  # which the negative prompt needs
         )
         calls = [call_arguments(opened, inputs, shape, range(shape.batch)) for shape in SHAPES]
     return [pictures_of(opened.pipeline(**arguments)) for arguments in calls]
