@@ -313,3 +313,15 @@ def latent_upscaler():
 
 def test_attention_that_a_family_does_not_describe_takes_a_derived_layout(on_ranks):
     assert max(on_ranks(2, latent_upscaler)) < 1e-5
+
+
+def _with_a_backend_on_one_block(name):
+    stock, model = zoo.build(name), diffpace.apply(zoo.build(name), "ulysses=2")
+    with stand_in_backend(model.transformer_blocks[0], "flash") as seen:
+        errors = [worst_error(model(**zoo.inputs(name, seed)), stock(**zoo.inputs(name, seed))) for seed in range(2)]
+    return max(errors), len(seen)
+
+
+def test_a_backend_of_one_block_stays_that_blocks(on_ranks):
+    for relative_error, calls in on_ranks(2, _with_a_backend_on_one_block, "ChromaTransformer2DModel"):
+        assert relative_error < EXACT and calls == 2

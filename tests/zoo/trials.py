@@ -1,7 +1,6 @@
 """Running a model under a plan, and judging it by stock's outputs and by PyTorch's own count of its work."""
 
 import warnings
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -55,17 +54,18 @@ def counted(model, arguments):
 
 
 def counted_by_hooks(model, arguments):
-    """The linear layers' alone, since flex attention does not run under PyTorch's counter."""
-    flops = []
+    """The linear layers' alone, since flex attention does not run under PyTorch's counter.
+
+    The hook is a global one. One on a block's own layer would rightly have the block proven again.
+    """
+    blocks = [block for block, _ in Denoiser("", model, is_derived=True).blocks().values()]
+    layers, flops = {layer for block in blocks for layer in block.modules() if isinstance(layer, torch.nn.Linear)}, []
 
     def count(layer, args):
-        flops.append(2 * args[0][..., 0].numel() * layer.weight.numel())
+        if layer in layers:
+            flops.append(2 * args[0][..., 0].numel() * layer.weight.numel())
 
-    with ExitStack() as hooks:
-        for block, _ in Denoiser("", model, is_derived=True).blocks().values():
-            for layer in block.modules():
-                if isinstance(layer, torch.nn.Linear):
-                    hooks.enter_context(layer.register_forward_pre_hook(count))
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
         return model(**arguments), sum(flops)
 
 

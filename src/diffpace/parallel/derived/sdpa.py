@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 
 from diffpace.engine.parts import Denoiser
 from diffpace.engine.structure import tensors_in
-from diffpace.errors import PlanError
 from diffpace.parallel.derived.mask_tape import MaskRecipe, MaskTape
 from diffpace.parallel.derived.token_counts import numbers_in
 from diffpace.patching import Function, Patches
@@ -87,18 +86,13 @@ class AttentionMode(TorchFunctionMode):
 def attending_by_sdpa(model: Denoiser) -> Iterator[str | None]:
     """Makes the blocks' processors call `scaled_dot_product_attention`, where a mode can catch them.
 
-    Yields the backend that they had been given in diffusers, such as "flash" or "sage", for the mode to attend with.
+    Yields the backend that they had all been given in diffusers, such as "flash", for the mode to attend with.
+    Processors that differ in their backends are left alone, and so is flex attention, whose masks SDPA does not take.
     """
     in_blocks = set(model.modules_of_blocks)
     processors = [getattr(attn, "processor", None) for attn in model.attention.values() if attn in in_blocks]
-    backends = set(map(backend_of, processors))
-    if len(backends) > 1:
-        names = " and ".join(sorted(backend or "native" for backend in backends))
-        raise PlanError(
-            f"The blocks of {model.title} attend with {names}, and its derived layout takes one backend for all. "
-            "Call reset_attention_backend(), and name the kernel in the plan, as in attention=flash."
-        )
-    backend, patches = next(iter(backends), None), Patches()
+    backends, patches = set(map(backend_of, processors)), Patches()
+    backend = backends.pop() if len(backends) == 1 and "flex" not in backends else None
     for processor in processors if backend else ():
         patches.set(processor, BACKEND, "native")
     try:
