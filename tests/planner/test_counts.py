@@ -46,6 +46,7 @@ def counted(request, plan):
 @pytest.mark.parametrize(("family", "plan"), CASES)
 def test_flops_and_traffic_are_those_of_a_real_run(on_ranks, family, plan):
     request = request_for(f"{family}-tiny")
+    plan += "" if family == "ddpm" else ",vae=split"  # as on the CPU, where it runs. A GPU would decode these whole
     flops, traffic = on_ranks(2, counted, request, plan)[0]
     estimate = Estimator(request, read_hardware("h100")).estimate(Plan.parse(plan))
     assert {axis: (each.calls, each.bytes) for axis, each in estimate.traffic.items()} == traffic
