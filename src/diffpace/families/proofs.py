@@ -19,10 +19,10 @@ from typing import Any, TypeVar
 
 import torch
 from huggingface_hub import constants
-from torch import Tensor, nn
+from torch import nn
 
+from diffpace.distributed.digests import tensors_of
 from diffpace.private.diffusers import use_native_attention
-from diffpace.trees import leaves
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -66,7 +66,7 @@ def redrawn(model: Model) -> Model:
 
 def check_equal(ours: Any, stock: Any) -> None:
     """Raises Disproven unless all their tensors are equal, to rounding."""
-    found, expected = ([leaf for leaf in leaves(side) if isinstance(leaf, Tensor)] for side in (ours, stock))
+    found, expected = tensors_of(ours), tensors_of(stock)
     if not expected or [tensor.shape for tensor in found] != [tensor.shape for tensor in expected]:
         raise Disproven("their outputs have other shapes")
     for one, other in zip(found, expected, strict=True):

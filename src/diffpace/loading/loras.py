@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from diffpace.distributed.digests import tensors_of
 from diffpace.engine.parts import is_denoiser
 from diffpace.errors import InputError
 from diffpace.loading.completeness import listed
@@ -112,7 +113,7 @@ class _Conversion(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        inputs = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        inputs = tensors_of((args, kwargs))
         sources = frozenset[str]().union(*(self._sources.get(tensor, ()) for tensor in inputs))
         for output in leaves(args[0] if func is Tensor.__setitem__ else result):
             if isinstance(output, Tensor):

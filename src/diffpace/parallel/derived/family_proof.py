@@ -29,7 +29,9 @@ def why_family_fails(family: Family, plan: Plan, techniques_for: TechniquesFor) 
 
     A family that a user has registered has no miniatures, and is taken at its word.
     """
-    for trial in _trials(plan, family) if miniatures_of(family) else ():
+    if not miniatures_of(family):
+        return None
+    for trial in _trials(plan, family):
         prove = partial(_prove, family, trial, techniques_for)
         if reason := why_unproven(f"family {family.name} under {trial}", family.model, prove):
             return (
