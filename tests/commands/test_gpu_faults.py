@@ -148,7 +148,7 @@ def test_large_random_weights_are_made_on_the_device():
 
 @pytest.mark.gpu
 def test_random_weights_have_the_same_bits_on_a_gpu():
-    draw = weights.RandomWeights.like(torch.nn.Linear(3072, 1024), "salt")
+    draw = weights.random_source(torch.nn.Linear(3072, 1024), "salt")
     on_gpu = weights.RandomWeights(draw.salt, draw.shapes, draw.embeddings, torch.device("cuda"))("weight")
     assert on_gpu.is_cuda and torch.equal(on_gpu.cpu(), draw("weight"))
 
