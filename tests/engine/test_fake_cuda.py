@@ -13,6 +13,7 @@ from diffpace.distributed.mesh import build_mesh
 from diffpace.engine.generation import Generation
 from diffpace.engine.parts import parts_of
 from diffpace.engine.runtime import Runtime
+from diffpace.families.layers import linear
 from diffpace.techniques.installing import install_on
 from diffpace.techniques.registry import check_plan
 from diffpace.techniques.sparse import kernel
@@ -125,6 +126,17 @@ def test_traced(apart, family, plan):
     found, expected, breaks, graphs = apart(three_steps, family, f"{plan},compile")
     assert found == [expected] * 3
     assert breaks == [] and graphs > 0
+
+
+def gelus_within_matmuls(plan):
+    with mock.patch.object(linear, "addmm_activation", wraps=linear.addmm_activation) as fused:
+        three_steps("flux", plan)
+    return fused.call_count
+
+
+@pytest.mark.parametrize(("plan", "a_step"), [("single", 3), ("tp=2,overlap=off", 3), ("quant=fp8-w8a8", 0)])
+def test_gelu_is_applied_within_every_plain_matmul(apart, plan, a_step):
+    assert apart(gelus_within_matmuls, plan) == 3 * a_step
 
 
 def sparse_steps(family, plan):

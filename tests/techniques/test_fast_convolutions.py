@@ -182,3 +182,13 @@ def test_a_wide_strip_of_a_clip_is_convolved_by_onednn(monkeypatch, rows, is_ena
         output = convolution.convolve(maps, weight, None, (1, 1))
     assert any(event.name == "aten::mkldnn_convolution" for event in profile.events()) == expected
     assert models.error(output, torch.nn.functional.conv3d(maps, weight, padding=(0, 1, 1))) < 1e-5
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_convolution_that_is_widened_for_cudnn_keeps_its_values_and_layout(monkeypatch, device):
+    monkeypatch.setattr(convolution, "_is_faster_widened", lambda *_: True)
+    monkeypatch.setattr(convolution, "_would_miss_onednn", lambda *_: False)
+    conv = torch.nn.Conv3d(8, 96, 3, padding=(0, 1, 1), device=device)
+    clip = convolution.channels_last(torch.randn(2, 8, 5, 20, 24, device=device))
+    ours = convolution.convolve(clip, conv.weight, conv.bias, (1, 1))
+    assert error(ours, conv(clip)) < 1e-5 and ours.is_contiguous(memory_format=torch.channels_last_3d)

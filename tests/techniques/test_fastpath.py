@@ -184,3 +184,19 @@ def test_the_denoiser_reads_no_value_after_the_first_step(family):
     with operators, observe(operators):
         models.generate(pipe, call)
     assert not any(reads[len(reads) // 2 :])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("change", "fused"), [(lambda _: None, 6), (hook_the_mlps, 3)], ids=["plain", "hooked"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_gpu_applies_gelu_within_the_matmul_unless_a_hook_would_be_missed(change, fused, dtype):
+    exact, stock, ours = (models.denoiser("flux").to("cuda", own) for own in (torch.float32, dtype, dtype))
+    diffpace.apply(ours, "single")
+    for model in (exact, stock, ours):
+        change(model)
+    call = models.cast(models.inputs("flux"), "cuda")
+    expected, call = exact(**call)[0], models.cast(call, dtype)
+    with Operators() as operators:
+        output = ours(**call)[0]
+    assert operators.steps[0].count("_addmm_activation") == fused
+    assert error(output, expected) <= 2 * error(stock(**call)[0], expected)

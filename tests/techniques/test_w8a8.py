@@ -142,7 +142,9 @@ def test_the_layers_of_one_block_share_their_inputs_codes(monkeypatch):
 def test_the_row_scaled_kernel_is_avoided_where_it_ignores_the_stream(monkeypatch, capability, is_mended, by_row):
     fake_cuda.answer_diffpace(monkeypatch, "get_device_capability", capability)
     monkeypatch.setattr(scaled_matmul, "row_scaled_mm_keeps_its_stream", is_mended)
-    assert scaled_matmul._takes_row_scales(SimpleNamespace(is_cuda=True, device=0), torch.bfloat16) == by_row
+    assert (
+        scaled_matmul._takes_row_scales(SimpleNamespace(is_cuda=True, is_cpu=False, device=0), torch.bfloat16) == by_row
+    )
 
 
 def test_q_k_and_v_are_one_matmul(monkeypatch):
@@ -174,3 +176,16 @@ def test_on_a_gpu(keys):
     expected = model(**arguments)[0].detach()
     ours = diffpace.apply(model.bfloat16(), keys)(**models.cast(arguments, torch.bfloat16))[0]
     assert error(ours, expected) < 0.1
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_long_sum_in_fp8_errs_much_less_than_rounding_to_fp8_does(device):
+    """At the length of FLUX's longest, where a GPU's fast accumulation loses the most."""
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs fp8")
+    torch.manual_seed(0)
+    tokens, weight = torch.randn(2, 64, 15360, device=device, dtype=torch.bfloat16)
+    (codes, scales), (token_codes, token_scales) = (scaled_matmul._quantized(own, "fp8") for own in (weight, tokens))
+    of_codes = (token_codes.double() * token_scales) @ (codes.double() * scales).T
+    ours = scaled_matmul.scaled_linear(tokens, codes.view(torch.uint8), scales, None, "fp8")
+    assert error(ours, of_codes) < 0.2 * error(of_codes, tokens.double() @ weight.double().T)

@@ -1,6 +1,7 @@
 """FLUX.1: double blocks with a text and an image stream, then single blocks on both joined. FLUX.2 reuses parts."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import diffusers
@@ -28,7 +29,7 @@ from diffpace.families.description import (
     feed_forward_weights,
 )
 from diffpace.families.layers.elementwise import ada_ln_zero, gated, modulated, within_fp16
-from diffpace.families.layers.linear import project_joined
+from diffpace.families.layers.linear import can_fuse_gelu, linear_then_gelu, project_joined
 from diffpace.families.parallel import Exchange, Processor, Tokens
 from diffpace.families.presets import image as presets
 from diffpace.utils.patching import has_hooks
@@ -107,13 +108,22 @@ def single_block(
     mask = broadcastable((joint_attention_kwargs or {}).get("attention_mask"), joined)
     exchange = processor.begin(STREAMS, mask, has_other_work=True)
     tokens = processor.parallel.spread(normed, STREAMS)
-    mlp = tokens.start(lambda part: block.act_mlp(block.proj_mlp(part)))
+    mlp = tokens.start(partial(mlp_activations, block))
     processor.send_all(attn, tokens, exchange, processor.rotation(image_rotary_emb))
     joined = within_fp16(gated(joined, gate, attend_beside_mlp(block.proj_out, tokens, exchange, mlp.finish())))
     text, image = joined[:, : encoder_hidden_states.shape[1]], joined[:, encoder_hidden_states.shape[1] :]
     if torch.compiler.is_compiling():  # the compiler writes each stream straight to its own memory
         return text.clone(memory_format=torch.contiguous_format), image.clone(memory_format=torch.contiguous_format)
     return text, image
+
+
+def mlp_activations(block: Any, tokens: Tensor) -> Tensor:
+    """The first half of a single block's MLP."""
+    activation = block.act_mlp
+    is_stock = type(activation) is torch.nn.GELU and activation.approximate == "tanh" and not has_hooks(activation)
+    if is_stock and can_fuse_gelu(block.proj_mlp, tokens):
+        return linear_then_gelu(block.proj_mlp, tokens)
+    return activation(block.proj_mlp(tokens))
 
 
 def attend_beside_mlp(layer: Any, tokens: Tokens, exchange: Exchange, mlp: list[Tensor]) -> Tensor:

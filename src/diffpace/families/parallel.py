@@ -219,7 +219,7 @@ class Processor(BackendSelectable):
         if tables is None:
             return None
         if torch.compiler.is_compiling():
-            return partial(_rotate_in_reals, *_halves(*tables))
+            return partial(_rotate_in_reals, *(table.flatten(0, -2).float() for table in tables))
         return rotation(self.parallel.once("freqs_cis", lambda cos, sin: torch.complex(*_halves(cos, sin)), *tables))
 
 
@@ -264,7 +264,8 @@ def rotation(freqs_cis: Tensor) -> Rotate:
 
 def rotation_of_streams(*freqs_cis: Tensor) -> Rotate:
     """RoPE for streams that each have their own `freqs_cis`, in real numbers, which is all that Inductor fuses."""
-    return partial(_rotate_in_reals, *torch.cat([torch.view_as_real(table) for table in freqs_cis]).unbind(-1))
+    tables = torch.cat([torch.view_as_real(table) for table in freqs_cis]).repeat_interleave(2, dim=-2)
+    return partial(_rotate_in_reals, *tables.unbind(-1))
 
 
 def _halves(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -272,6 +273,8 @@ def _halves(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _rotate_in_reals(cos: Tensor, sin: Tensor, tensor: Tensor) -> Tensor:
-    real, imaginary = tensor.float().unflatten(-1, (tensor.shape[-1] // 2, 2)).unbind(-1)
-    cos, sin = cos[:, None], sin[:, None]
-    return torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], -1).flatten(-2).to(tensor.dtype)
+    """RoPE for tables of [tokens, head_dim]. It takes no pair apart, so a GPU's kernel reads and writes whole rows."""
+    values = tensor.float()
+    partners = values.unflatten(-1, (tensor.shape[-1] // 2, 2)).flip(-1).flatten(-2)
+    signs = torch.arange(tensor.shape[-1], device=tensor.device) % 2 * 2 - 1
+    return (values * cos[:, None] + partners * (sin * signs)[:, None]).to(tensor.dtype)

@@ -108,6 +108,8 @@ def compiles_fp8_on_any_gpu() -> bool:
     return hasattr(utils, "is_triton_fp8_dtype_supported")
 
 
+addmm_activation = torch._addmm_activation
+"""On a GPU its GELU is the tanh approximation. On a CPU it is the exact one."""
 scaled_mm, int_mm = torch._scaled_mm, torch._int_mm
 row_scaled_mm_keeps_its_stream = torch.__version__ >= "2.12"
 """Earlier, the fp8 kernel for Ada ran on the default stream, and so raced with work on any other."""

@@ -16,6 +16,7 @@ _TORCH_ONEDNN_THRESHOLD = 20480
 """For a batch of one, torch takes oneDNN only if channels times frames times rows is above this."""
 _MIN_ONEDNN_OUTPUTS = 128
 """For fewer output positions, torch's own kernel can be the faster."""
+_WIDENED_CHANNELS = 128
 
 
 def layout_for(maps: Tensor) -> torch.memory_format:
@@ -51,7 +52,15 @@ def _convolve(maps: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[
         return F.conv2d(maps.squeeze(FRAMES), weight.squeeze(FRAMES), bias, padding=padding).unsqueeze(FRAMES)
     if _would_miss_onednn(maps, weight):
         return channels_last(F.conv3d(maps.to_mkldnn(), weight, bias, padding=(0, *padding)).to_dense())
+    if bias is not None and _is_faster_widened(maps, weight):
+        widened = F.pad(weight, (0, 0) * 4 + (0, _WIDENED_CHANNELS - len(weight)))
+        return F.conv3d(maps, widened, padding=(0, *padding))[:, : len(weight)] + bias.view(-1, 1, 1, 1)
     return F.conv3d(maps, weight, bias, padding=(0, *padding))
+
+
+def _is_faster_widened(clip: Tensor, weight: Tensor) -> bool:
+    """For Wan's 96 output channels on an H100, cuDNN picks a kernel that takes up to twice as long as that for 128."""
+    return clip.is_cuda and len(weight) == 96 and torch.cuda.get_device_capability(clip.device) == (9, 0)
 
 
 def _would_miss_onednn(clip: Tensor, weight: Tensor) -> bool:

@@ -58,13 +58,16 @@ def cache_blocks(matrix: Tensor) -> tuple[Tensor, ...]:
 
 
 def is_faster_by_sigmoid(x: Tensor) -> bool:
-    return x.device.type == "cpu" and x.dtype == torch.float32 and not x.requires_grad
+    """In fp32 on a CPU, and in a GPU's compiled code, where tanh slows the kernel that GELU is fused into."""
+    if x.requires_grad:
+        return False
+    return torch.compiler.is_compiling() if x.is_cuda else x.is_cpu and x.dtype == torch.float32
 
 
 def gelu_by_sigmoid(x: Tensor) -> Tensor:
     """GELU's tanh approximation, written with a sigmoid. On a CPU that takes half of PyTorch's time."""
     if x.ndim < 2 or not x.is_contiguous() or len(blocks := cache_blocks(x.flatten(0, -2))) == 1:
-        return _gelu(x)
+        return _gelu(x.float()).to(x.dtype)
     output = torch.empty_like(x)
     for block, place in zip(blocks, cache_blocks(output.flatten(0, -2)), strict=True):
         _gelu(block, out=place)

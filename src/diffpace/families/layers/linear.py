@@ -11,12 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffpace.utils.patching import has_hooks
+from diffpace.private.torch import addmm_activation
+from diffpace.utils.patching import has_hooks, is_untouched
 
 
 class ParallelStyle:
     """How a layer's output follows from the matmul with this rank's shard of the weight. Here they are the same."""
 
+    communicates = False
+    """Whether `combine` needs the other ranks' outputs."""
     gathers_evenly = True
     """False if the ranks' outputs are all-gathered and differ in width, so that layers cannot share an all-gather."""
 
@@ -84,6 +87,21 @@ def is_plain(layer: Any) -> bool:
     """Whether the layer is just its weight: no adapter, quantization or hook that a matmul by hand would miss."""
     is_dense = type(layer) is nn.Linear or (type(layer) is Linear and layer.quantization is None and layer.lora is None)
     return is_dense and type(layer.weight) in (nn.Parameter, Tensor) and not has_hooks(layer)
+
+
+def can_fuse_gelu(layer: Any, tokens: Tensor) -> bool:
+    """Whether `linear_then_gelu` may stand in for the layer and a GELU. It needs 16-bit inference on a GPU."""
+    if not tokens.is_cuda or tokens.element_size() != 2 or torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"):
+        return False
+    if not is_plain(layer) or not is_untouched(layer) or style_of(layer).communicates or layer.bias is None:
+        return False
+    return tokens.numel() > 0 and layer.weight.numel() > 0  # a rank may have no token, or no channel
+
+
+def linear_then_gelu(layer: Any, tokens: Tensor) -> Tensor:
+    """The layer and GELU's tanh approximation in one kernel: cuBLAS applies it as it writes the product."""
+    rows = addmm_activation(layer.bias, tokens.reshape(-1, tokens.shape[-1]), layer.weight.T, use_gelu=True)
+    return rows.view(*tokens.shape[:-1], rows.shape[-1])
 
 
 def outputs_on_demand(layer: nn.Linear, tokens: Tensor) -> Callable[[slice], Tensor]:

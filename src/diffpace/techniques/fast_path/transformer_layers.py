@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from diffpace.families.flux import FluxProcessor
 from diffpace.families.layers.elementwise import ada_ln_zero, gelu_by_sigmoid, is_faster_by_sigmoid
+from diffpace.families.layers.linear import can_fuse_gelu, linear_then_gelu
 from diffpace.techniques.fast_path import FastLayer, wrapping
 from diffpace.techniques.parallel.processors import replace_processor
 from diffpace.utils.patching import Function
@@ -25,8 +26,10 @@ def _with_sigmoid(stock: Function) -> Function:
     return forward
 
 
-def _projection_with_sigmoid(_stock: Function) -> Function:
+def _projection_and_gelu(_stock: Function) -> Function:
     def forward(module: Any, hidden_states: Tensor) -> Tensor:
+        if can_fuse_gelu(module.proj, hidden_states):
+            return linear_then_gelu(module.proj, hidden_states)
         projected = module.proj(hidden_states)
         return gelu_by_sigmoid(projected) if is_faster_by_sigmoid(projected) else module.gelu(projected)
 
@@ -80,7 +83,7 @@ FAST_TRANSFORMER_LAYERS: dict[type, FastLayer] = {
     ),
     GELU: FastLayer(
         lambda layer: layer.approximate == "tanh",
-        wrapping(_projection_with_sigmoid),
+        wrapping(_projection_and_gelu),
         lambda: [(GELU(16, 16, "tanh"), {"hidden_states": _tokens()})],
     ),
     RMSNorm: FastLayer(

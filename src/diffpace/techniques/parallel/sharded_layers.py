@@ -36,6 +36,8 @@ class ColumnParallel(ParallelStyle):
 class GatheredColumnParallel(ParallelStyle):
     """Column parallel with an all-gather of the output. It suits AdaLN's modulation: large weights, a small output."""
 
+    communicates = True
+
     def __init__(self, axis: Axis, whole_features: int) -> None:
         self._axis, self._widths = axis, shard_sizes(whole_features, axis.size)
         self.gathers_evenly = whole_features % axis.size == 0
@@ -46,6 +48,8 @@ class GatheredColumnParallel(ParallelStyle):
 
 class RowParallel(ParallelStyle):
     """Each rank has some of the input features, and the ranks' partial sums are all-reduced."""
+
+    communicates = True
 
     def __init__(self, axis: Axis) -> None:
         self._axis = axis

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from diffpace.engine.observers import Observer, observe
+from diffpace.private.torch import addmm_activation
 from diffpace.results import quality
 from diffpace.results.exactness import Output
 from diffpace.results.schema import Rounding
@@ -22,7 +23,7 @@ from diffpace.workers.request.outputs import pictures_of, sound_of
 
 _REDUCTIONS = {
     *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.scaled_dot_product_attention, F.layer_norm, F.group_norm, F.rms_norm),
-    *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, Tensor.matmul, Tensor.addmm_),
+    *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, Tensor.matmul, Tensor.addmm_, addmm_activation),
 }
 
 
