@@ -7,6 +7,7 @@ import argparse
 import csv
 import itertools
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,7 @@ import numpy as np
 import psutil
 import torch
 from PIL import Image
-from rounds import Sample, ratio
+from ratios import Sample, ratio
 from serving import mini
 
 STEPS, KILLS = 4, 3
@@ -115,6 +116,7 @@ def million(folder):
 
 
 def main():
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     parts = {part.__name__: part for part in (speed, kills, million)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))

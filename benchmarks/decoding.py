@@ -10,7 +10,8 @@ from functools import partial
 import diffusers
 import numpy as np
 import torch
-from rounds import STOCK, measure, median_seconds, put_under, ratio
+from ratios import median_seconds, ratio
+from rounds import STOCK, measure, put_under
 
 FLUX = {
     "block_out_channels": (128, 256, 512, 512),

@@ -12,7 +12,8 @@ from functools import partial
 import diffusers
 import torch
 from memory import CPU, on_fresh_ranks, recipe
-from rounds import STOCK, measure, median_seconds, ratio
+from ratios import median_seconds, ratio
+from rounds import STOCK, measure
 
 from diffpace.loading import weights
 from diffpace.loading.pipeline import load_recipe

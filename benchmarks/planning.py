@@ -20,7 +20,8 @@ import torch
 from cases import WIDTH
 from huggingface_hub import constants
 from quality import IMAGES, flux_mini
-from rounds import again_on_the_slow_link, measure, put_under, ratio, speedups
+from ratios import ratio, speedups
+from rounds import again_on_the_slow_link, measure, put_under
 
 from diffpace.loading.build import open_pipeline
 from diffpace.loading.weights import materialize

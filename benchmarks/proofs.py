@@ -7,7 +7,8 @@ import argparse
 from functools import partial
 
 import cases
-from rounds import measure, ratio
+from ratios import ratio
+from rounds import measure
 
 PLANS = ["ulysses=2", "tp=2"]
 ROUNDS = 5

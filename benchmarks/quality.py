@@ -13,7 +13,8 @@ from functools import partial
 import diffusers
 import numpy as np
 import torch
-from rounds import STOCK, measure, put_under, ratio, speedups
+from ratios import ratio, speedups
+from rounds import STOCK, measure, put_under
 
 from diffpace.commands.cases import perceptual
 from diffpace.engine.observers import observe

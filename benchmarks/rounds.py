@@ -6,13 +6,13 @@ each round, in a new order, and every ratio is taken within a round, so that the
 
 import os
 import random
-import statistics
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
+
+from ratios import Sample
 
 import diffpace.utils.quiet
 from diffpace.utils.timing import being_timed
@@ -21,12 +21,6 @@ STOCK = "engine=stock"
 SLOW_LINK = "ip link set lo up && tc qdisc add dev lo root tbf rate 1gbit burst 128kb latency 500ms"
 
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-
-
-class Sample(NamedTuple):
-    seconds: float
-    """The slowest rank's."""
-    output: object
 
 
 def put_under(target, plan):
@@ -88,20 +82,6 @@ def measure(case, rows, rounds, warm_up=2, others=None):
             for row in order.sample(rows, len(rows)):
                 samples[row].append(once(row, index))
         return samples
-
-
-def speedups(slower, faster):
-    return [a.seconds / b.seconds for a, b in zip(slower, faster, strict=True)]
-
-
-def ratio(slower, faster):
-    """The median, with its quartiles."""
-    low, median, high = statistics.quantiles(speedups(slower, faster), n=4)
-    return f"{median:.2f}x ({low:.2f} to {high:.2f})"
-
-
-def median_seconds(samples):
-    return statistics.median(sample.seconds for sample in samples)
 
 
 def again_on_the_slow_link(*arguments):

@@ -10,6 +10,7 @@ import http.client
 import io
 import itertools
 import json
+import os
 import random
 import re
 import statistics
@@ -28,7 +29,7 @@ import numpy as np
 import psutil
 import torch
 from PIL import Image
-from rounds import Sample, median_seconds, ratio
+from ratios import Sample, median_seconds, ratio
 
 import diffpace.utils.quiet
 from diffpace.commands.app import run_command
@@ -272,6 +273,7 @@ def soak():
 
 
 def main():
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if sys.argv[1:] == ["rank"]:
         return under_torchrun()
     parts = {part.__name__: part for part in (overhead, replicas, batching, capacity, soak)}

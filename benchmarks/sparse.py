@@ -14,7 +14,8 @@ import diffusers
 import skimage.data
 import torch
 import torch.nn.functional as F
-from rounds import STOCK, measure, median_seconds, put_under, ratio
+from ratios import median_seconds, ratio
+from rounds import STOCK, measure, put_under
 
 from diffpace.commands.cases.perceptual import load_network
 from diffpace.techniques.sparse import kernel

@@ -11,7 +11,8 @@ from functools import partial
 
 import cases
 import numpy as np
-from rounds import STOCK, again_on_the_slow_link, measure, median_seconds, ratio
+from ratios import median_seconds, ratio
+from rounds import STOCK, again_on_the_slow_link, measure
 
 from diffpace import Plan
 

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from planning import diffpace as run_diffpace
 from quality import DBCACHE, IMAGES, flux_mini
-from rounds import STOCK, measure, median_seconds, ratio
+from ratios import median_seconds, ratio
+from rounds import STOCK, measure
 from torch._dynamo.utils import counters
 
 import diffpace

@@ -8,7 +8,8 @@ from functools import partial
 
 import diffusers
 from decoding import FLUX, decoder
-from rounds import again_on_the_slow_link, measure, median_seconds, ratio
+from ratios import median_seconds, ratio
+from rounds import again_on_the_slow_link, measure
 
 WHOLE, SPLIT, DEFAULT = "dp=2,vae=whole", "dp=2,vae=split", "dp=2"
 
