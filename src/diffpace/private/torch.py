@@ -90,12 +90,14 @@ def compiler_of(compiled: Any) -> Callable[[Callable[..., Any]], Callable[..., A
 def compiler_settings(most_variants: int) -> Iterator[None]:
     """Raise the compiler's limit of 8 variants for one function, beyond which it silently gives up.
 
-    Also, code for any size must not take two equal sizes for one, or make a norm's epsilon an input.
+    Also, code for any size must not take two equal sizes for one, or make a norm's epsilon an input. And a block
+    whose layers have hooks must not run the code that was compiled for a block without, as by default it would.
     """
     settings = {
         "recompile_limit": most_variants,
         "accumulated_recompile_limit": most_variants,
         "specialize_float": True,
+        "skip_nnmodule_hook_guards": False,
     }
     with torch._dynamo.config.patch(settings), fx_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
         yield

@@ -40,16 +40,23 @@ def _dispatcher(stock: Function) -> Function:
     return forward
 
 
+def _forward_function(module: nn.Module) -> Function | None:
+    """The function behind `forward`, if that is a method.
+
+    Dynamo guards on the attribute, and not on `vars(module)`. So a block with another `forward` gets code of its own.
+    """
+    forward = module.forward
+    return forward.__func__ if isinstance(forward, MethodType) else None
+
+
 def _is_ours(module: nn.Module) -> bool:
-    return getattr(vars(module).get("forward"), "__func__", None) in _dispatchers
+    return _forward_function(module) in _dispatchers
 
 
 def is_wrapped(module: nn.Module) -> bool:
     """Whether another library has replaced its `forward`, as offloading does. A removed hook leaves the stock one."""
-    if (forward := vars(module).get("forward")) is None:
-        return False
-    function = getattr(forward, "__func__", None)
-    return function not in _dispatchers and function is not type(module).forward
+    function = _forward_function(module)
+    return function not in _dispatchers and function is not type(module).forward and "forward" in vars(module)
 
 
 def has_hooks(module: nn.Module) -> bool:
