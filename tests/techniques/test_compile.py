@@ -136,24 +136,6 @@ def test_projections_stay_fused_in_a_compiled_block(monkeypatch):
     assert linears == [2 * 5, 4]  # for each stream: AdaLN, QKV, the output and the MLP's two, or in a single block one
 
 
-def test_the_decoder_is_compiled_channels_last_for_two_shapes_at_most(monkeypatch):
-    trace = functools.partial(torch.compile, backend="eager")
-    monkeypatch.setattr(torch, "compile", lambda function, options, **more: trace(function, **more))
-    monkeypatch.setattr("diffpace.techniques.compile.gains_from_compiling", lambda latents: True)
-    torch.compiler.reset()
-    counters.clear()
-    patching.decorated.cache_clear()
-    stock, pipe = models.pipeline("flux")[0], diffpace.apply(models.pipeline("flux")[0], "compile")
-    patching.decorated.cache_clear()
-    for rows, columns in ((4, 4), (6, 8), (10, 6), (8, 8)):
-        latents = torch.randn(1, stock.vae.config.latent_channels, rows, columns)
-        with torch.no_grad():
-            assert error(pipe.vae.decode(latents)[0], stock.vae.decode(latents)[0]) < 1e-5
-    assert counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]
-    assert pipe.vae.decoder.conv_in.weight.is_contiguous(memory_format=torch.channels_last)
-    assert diffpace.remove(pipe).vae.decoder.conv_in.weight.is_contiguous()
-
-
 def with_inductor(family, plan, side):
     shape = {"rows": side, "columns": side, "batch": 1}
     relative_error, graphs = compare(family, plan, "inductor", shape, num_layers=1, num_single_layers=1)
@@ -189,18 +171,27 @@ def test_a_model_of_no_family(monkeypatch):
         diffpace.apply(torch.nn.Linear(2, 2), "compile")
 
 
-@pytest.mark.slow
-def test_inductor_compiles_the_fast_decoder_for_one_size_and_for_any(monkeypatch):
-    monkeypatch.setattr("diffpace.techniques.compile.gains_from_compiling", lambda latents: True)
+def negate_by_hook(layer):
+    layer.register_forward_hook(lambda _layer, _args, output: -output)
+
+
+def negate_by_forward(layer):
+    layer.forward = functools.partial(lambda forward, tokens: -forward(tokens), layer.forward)
+
+
+@pytest.mark.parametrize("change", [negate_by_hook, negate_by_forward])
+@pytest.mark.parametrize("layer", ["proj_out", "proj_mlp", "norm.norm", "attn.to_q"])
+@pytest.mark.thinned(2)
+def test_a_block_with_a_changed_layer_does_not_run_the_code_of_the_others(monkeypatch, layer, change):
+    trace = functools.partial(torch.compile, backend="eager")
+    monkeypatch.setattr(torch, "compile", lambda function, options, **more: trace(function, **more))
     torch.compiler.reset()
     patching.decorated.cache_clear()
-    (stock, _), (pipe, _) = models.pipeline("flux"), models.pipeline("flux")
-    for own in stock, pipe:
-        torch.manual_seed(0)
-        blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-        own.vae = type(own.vae)(block_out_channels=(8, 8), norm_num_groups=4, mid_block_add_attention=False, **blocks)
-    diffpace.apply(pipe, "compile")
-    for size in (4, 4), (6, 10), (9, 7):
-        latents = torch.randn(1, 4, *size)
-        with torch.no_grad():
-            assert error(pipe.vae.eval().decode(latents)[0], stock.vae.decode(latents)[0]) < 1e-5
+    stock, ours = models.denoiser("flux"), diffpace.apply(models.denoiser("flux"), "compile")
+    patching.decorated.cache_clear()
+    call = models.inputs("flux", batch=1)
+    with torch.no_grad():
+        ours(**call)
+        for model in (stock, ours):
+            change(model.single_transformer_blocks[1].get_submodule(layer))
+        assert error(ours(**call)[0], stock(**call)[0]) < 1e-5

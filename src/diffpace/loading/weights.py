@@ -118,6 +118,7 @@ def _load_quantized(layer: Any, quantization: QuantizedWeight, path: str, source
 
 def _place(part: Tensor, like: Tensor, device: torch.device) -> Tensor:
     if not isinstance(like, DTensor):
+        part = part.to(like.dtype) if part.is_cuda else part  # a copy to the host would leave the cast to the CPU
         return torch.empty(part.shape, dtype=like.dtype, device=device).copy_(part)
     rows = -(-len(part) // like.device_mesh.size())  # FSDP cuts as torch.chunk does
     start = like.device_mesh.get_local_rank() * rows

@@ -45,7 +45,7 @@ _WORTH_MORE_DEVICES = 1.1
 _CPU_SKEW_SECONDS = 0.0003
 """What a CPU rank waits for the slowest at each exchange. The probes of the link, which compute nothing, miss it."""
 _COMPILE_SECONDS = 90
-"""What compiling a model's blocks and decoder for a GPU is assumed to take."""
+"""What compiling a model's blocks for a GPU is assumed to take."""
 _MOST_COMPILE_GAIN = 0.5
 _BLANK_SIDE = 1024
 

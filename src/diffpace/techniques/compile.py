@@ -1,4 +1,4 @@
-"""`compile`: regional `torch.compile` of the denoiser's blocks, and on a GPU of the image decoder.
+"""`compile`: regional `torch.compile` of the denoiser's blocks.
 
 Blocks of one kind share their code, and other techniques work between the blocks. A block is compiled twice at most:
 for the shapes of the model's first call, which gives the fastest code, and once more for tokens of any number.
@@ -11,14 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from diffpace.engine.call import Call
-from diffpace.engine.parts import Denoiser, Part
+from diffpace.engine.parts import Denoiser
 from diffpace.engine.technique import Run, Technique, has_trait
 from diffpace.errors import PlanError
 from diffpace.plan import Plan, keys_under
 from diffpace.private.torch import IN_WRITTEN_ORDER, compiler_settings, compiles_fp8_on_any_gpu
-from diffpace.techniques.parallel.vae import ParallelVae
 from diffpace.techniques.quantization import FIRST_WITH_FP8
-from diffpace.utils.patching import Function, has_hooks, is_wrapped
+from diffpace.utils.patching import Function, is_wrapped
 from diffpace.utils.trees import Arguments, shapes_of
 
 MOST_VARIANTS = 512
@@ -108,58 +107,3 @@ def _dense(value: Any) -> Any:
     _, tokens, channels = value.shape
     is_dense = value.stride() == (tokens * channels, channels, 1) and value.storage_offset() == 0
     return value.detach() if is_dense else value.clone(memory_format=torch.contiguous_format)
-
-
-class CompiledDecoder(Technique[Part]):
-    """Compiles a GPU's image decoder, and runs it channels-last, which is cuDNN's own layout.
-
-    A video decoder keeps frames between its calls, and a split one exchanges halos in hooks. Both stay eager.
-    """
-
-    name = "compiled VAE decoder"
-    roles = ("vae",)
-
-    @classmethod
-    def applies(cls, plan: Plan, part: Part) -> bool:
-        decoder = getattr(part.module, "decoder", None)
-        if not plan.compile or not isinstance(decoder, nn.Module) or ParallelVae.applies(plan, part):
-            return False
-        return not any(isinstance(module, nn.Conv3d) or has_hooks(module) for module in decoder.modules())
-
-    def install(self) -> None:
-        self.first_shape: torch.Size | None = None
-        self.patches.on_undo(self._restore_layout)
-        self.patches.set(self.part.module.decoder, _OWNER, self)
-        self.patches.wrap_forward(self.part.module.decoder, _compiled_decoder)
-
-    def _restore_layout(self) -> None:
-        if self.first_shape is not None:
-            _lay_out(self.part.module.decoder, torch.contiguous_format)
-
-
-def gains_from_compiling(latents: Tensor) -> bool:
-    """On a CPU compiling takes a minute, and oneDNN's convolutions stay what they were."""
-    return latents.is_cuda
-
-
-def _lay_out(decoder: nn.Module, layout: torch.memory_format) -> None:
-    for weight in decoder.parameters():
-        if weight.ndim == 4 and not weight.is_contiguous(memory_format=layout):
-            with torch.inference_mode(weight.is_inference()):
-                weight.data = weight.data.contiguous(memory_format=layout)
-
-
-def _compiled_decoder(eager: Function) -> Function:
-    static, dynamic = (torch.compile(eager, dynamic=is_dynamic, options={}) for is_dynamic in (False, True))
-
-    def forward(decoder: nn.Module, latents: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.is_grad_enabled() or not gains_from_compiling(latents):
-            return eager(decoder, latents, *args, **kwargs)
-        technique = vars(decoder)[_OWNER]
-        technique.first_shape = technique.first_shape or latents.shape
-        _lay_out(decoder, torch.channels_last)
-        run = static if latents.shape == technique.first_shape else dynamic
-        with compiler_settings(MOST_VARIANTS):
-            return run(decoder, latents.contiguous(memory_format=torch.channels_last), *args, **kwargs).contiguous()
-
-    return forward

@@ -15,7 +15,7 @@ from diffpace.techniques.cache.dbcache import DBCache
 from diffpace.techniques.cache.forecast import OutputForecast
 from diffpace.techniques.cache.guidance_reuse import GuidanceReuse
 from diffpace.techniques.cache.step_invariant import StepInvariantCache
-from diffpace.techniques.compile import Compile, CompiledDecoder
+from diffpace.techniques.compile import Compile
 from diffpace.techniques.cuda_graphs import CudaGraphs
 from diffpace.techniques.fast_path.family_proof import why_family_fails
 from diffpace.techniques.fast_path.technique import FastBlocks, FastLayers
@@ -74,7 +74,6 @@ TECHNIQUES: list[type[Technique]] = [
     FastTextEncoding,
     ParallelTextEncoder,  # after quantization, as tp is
     ParallelVae,
-    CompiledDecoder,
 ]
 
 _FOLLOW_A_FAMILY = {FastBlocks, StepInvariantCache, AttentionProcessors, TokenSharding, FusedProjections}
