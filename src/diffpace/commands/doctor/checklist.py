@@ -75,19 +75,19 @@ def checklist(gpus: int) -> list[Check]:
         Timing("single"),
         Timing("compile"),
         Timing("compile,engine=diffusers"),
-        Timing("compile,engine=cache-dit"),
+        Verification("quant=fp8-w8a8,compile" if gpus else "quant=int8-w8a8", lossy_limit=0.3),
+        *([Timing("compile,quant=fp8-w8a8")] if gpus else []),
         Verification("ulysses=2,compile", batch=2),
         Verification("ring=2,compile"),
         Verification("tp=2,compile"),
         Verification(f"compile,{_HITTING_CACHE}", _HITTING_CACHE),
-        Verification("quant=fp8-w8a8,compile" if gpus else "quant=int8-w8a8", lossy_limit=0.3),
         Verification("offload,offload.resident=0"),
         SelfTest("sparse=0.2", "sparse", "sparse=0.2"),
         Verification("graphs"),
         Verification("quant=int8-w8a8,graphs", "quant=int8-w8a8"),
         Verification("ulysses=2,compile,graphs"),
         Verification(f"tp=2,graphs,{_HITTING_CACHE}", _HITTING_CACHE),
-        *([Timing("compile,graphs"), Timing("compile,quant=fp8-w8a8"), Timing("offload")] if gpus else []),
+        *([Timing("compile,graphs")] if gpus else []),
         Verification("quant=int8-w8a8,compile" if gpus else "quant=int8-w8a8", lossy_limit=0.3),
         Verification("ulysses=2,overlap=always"),
         Verification("tp=2,overlap=always"),
@@ -102,6 +102,9 @@ def checklist(gpus: int) -> list[Check]:
         # Stale keys change the picture, so these are held against the same patches on fewer ranks.
         Verification(f"tp=2,{_STALE_PATCHES}", _STALE_PATCHES),
         Verification("tp=2,pp=2", "pp=2"),
+        # Each takes minutes on a GPU: pinning a whole model's weights, and compiling with cache-dit's settings.
+        *([Timing("offload")] if gpus else []),
+        Timing("compile,engine=cache-dit"),
     ]
     if gpus > 1:
         everywhere = f"ulysses={gpus}"
