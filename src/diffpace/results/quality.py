@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from skimage.metrics import structural_similarity
+from skimage import metrics  # which loads a function, and SciPy with it, only when it is first used
 
 from diffpace.results.schema import Quality, Worst
 
@@ -53,7 +53,9 @@ def _psnr(mean_squared_error: float) -> float:
 def _ssim(output: np.ndarray, baseline: np.ndarray) -> float | None:
     if min(baseline.shape[-3:-1]) < _SSIM_WINDOW:
         return None
-    by_image = [structural_similarity(*pair, data_range=1.0, channel_axis=-1) for pair in _pairs(output, baseline)]
+    by_image = [
+        metrics.structural_similarity(*pair, data_range=1.0, channel_axis=-1) for pair in _pairs(output, baseline)
+    ]
     return float(np.mean(by_image))
 
 
