@@ -27,6 +27,7 @@ def test_replicas_share_a_queue_and_take_batches_only_where_they_pay():
     arrivals = [0, 0.5, 0.5, 0.5]
     assert simulate(arrivals, [2], 2) == [2, 2, 3.5, 4]
     assert simulate(arrivals, [2, 3], 1) == [2, 4.5, 4.5, 6.5]
+    assert simulate([0] * 4, [2, 3, 4, 5], 2) == [3, 3, 3, 3]
     assert simulate(arrivals, [2, 3.9], 1) == simulate(arrivals, [2], 1) == [2, 3.5, 5.5, 7.5]
 
 

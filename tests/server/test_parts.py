@@ -22,7 +22,7 @@ from diffpace.server.settings import Limits
 from diffpace.server.store import Store
 from diffpace.workers import batching
 from diffpace.workers.batching import BatchTimings
-from diffpace.workers.launch.requests import Generated
+from diffpace.workers.launch.requests import Generated, batch_key
 
 
 def served(guidance_argument="guidance_scale", fixed_steps=None, **inputs):
@@ -134,9 +134,9 @@ class HeldPool:
         call.began_at -= 10 / len(call.jobs)  # so sharing pays, however fast this runs
         return call
 
-    async def end(self, error=None):
+    async def end(self, error=None, index=-1):
         """Each image is filled with its request's seed."""
-        call = self.calls[-1]
+        call = self.calls[index]
         media = [Media(np.full((1, 1, 3), job.request.inputs.seed)) for job in call.jobs]
         call.finish(Generated(media, {}, 0, 0), error)
         await asyncio.sleep(0)
@@ -184,6 +184,23 @@ def test_clients_that_ask_again_after_a_shared_call_share_the_next():
         return [len(call.jobs) for call in pool.calls]
 
     assert asyncio.run(scenario()) == [1, 1, 2, 3, 1]
+
+
+def test_a_replica_leaves_the_others_their_share_of_the_waiting_requests():
+    async def scenario():
+        pool, model = HeldPool(), served()
+        pool.replicas, pool.is_ready = (None, None), (True, True)
+        service, request = Service(pool, model, Metrics(), 8), model.request_for(ImageFields(prompt="a"), {})
+        timings = service._timings(batch_key(request))
+        for images in 1, 1, 8:
+            timings.record(images, 1)
+        for _ in range(8):
+            service.accept(request, {"id": ""})
+        await pool.end(index=0)
+        await pool.end(index=1)
+        return [len(call.jobs) for call in pool.calls]
+
+    assert asyncio.run(scenario()) == [1, 1, 3, 3]
 
 
 def test_the_store_drops_files_at_their_time_and_earlier_only_when_told_to(tmp_path):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diffpace.workers.batching import LEAST_GAIN
+from diffpace.workers.batching import LEAST_GAIN, fair_share
 
 MOST_LOAD = 0.95
 """Nearer to full load, latency hangs on the last digit of a generation's time."""
@@ -64,15 +64,18 @@ def predict_p95(call_seconds: Sequence[float], rate: float, replicas: int) -> fl
 
 
 def simulate(arrivals: Sequence[float], call_seconds: Sequence[float], replicas: int) -> list[float]:
-    """The latency of each request. A replica that is free takes as many of the waiting ones as pays."""
+    """The latency of each request. A replica that is free takes as many of its share of the waiting ones as pays."""
     counts, latencies = _counts_that_pay(call_seconds), list[float]()
-    free_at = [0.0] * min(replicas, len(arrivals))
+    calls, running, start = list[tuple[float, int]](), 0, 0.0  # a heap of each call's end and its number of requests
     while (first := len(latencies)) < len(arrivals):
-        start = max(free_at[0], arrivals[first])
-        waiting = bisect_right(arrivals, start, first, min(first + counts[-1], len(arrivals))) - first
-        count = counts[bisect_right(counts, waiting) - 1]
+        start = max(start, arrivals[first], calls[0][0] if len(calls) == replicas else 0)
+        while calls and calls[0][0] <= start:
+            running -= heapq.heappop(calls)[1]
+        waiting = bisect_right(arrivals, start, first) - first
+        count = counts[bisect_right(counts, min(waiting, fair_share(waiting, running, replicas))) - 1]
         seconds = call_seconds[count - 1]
-        heapq.heapreplace(free_at, start + seconds)
+        heapq.heappush(calls, (start + seconds, count))
+        running += count
         for arrival in arrivals[first : first + count]:
             latencies.append(start - arrival + seconds)
     return latencies

@@ -22,7 +22,7 @@ from diffpace.server.errors import CLIENT_LEFT, ApiError, as_api_error
 from diffpace.server.log import log, warn_once, without_prompts
 from diffpace.server.metrics import Metrics
 from diffpace.server.requests import ServedModel
-from diffpace.workers.batching import BatchTimings
+from diffpace.workers.batching import BatchTimings, fair_share
 from diffpace.workers.launch.calls import Progress
 from diffpace.workers.launch.model_pool import ModelPool
 from diffpace.workers.launch.requests import Generated, batch_key, generate
@@ -160,7 +160,9 @@ class Service:
         while self._waiting and len(self._calls) < len(self.pool.replicas):
             jobs = self._waiting[:1]
             if key := jobs[0].batch_key:
-                mates = [job for job in self._waiting if job.batch_key == key]
+                running, ready = sum(len(call.jobs) for call in self._calls), max(sum(self.pool.is_ready), 1)
+                share = fair_share(len(self._waiting), running, ready)
+                mates = [job for job in self._waiting if job.batch_key == key][:share]
                 jobs = mates[: self._timings(key).choose([*accumulate(job.request.shape.batch for job in mates)])]
             self._calls.add(call := SharedCall(jobs))
             for job in jobs:

@@ -27,6 +27,11 @@ def replicas_in(plan: Plan) -> int:
     return plan.dp if (plan.devices // plan.dp // plan.tp) % plan.fsdp == 0 else 1
 
 
+def fair_share(waiting: int, running: int, replicas: int) -> int:
+    """The most requests that a free replica takes. With more it would work long while the others soon stand idle."""
+    return max((waiting + running) // replicas, 1)
+
+
 class BatchTimings:
     """How long calls of one shape have taken, by their number of images, and so which numbers are worth it."""
 
